@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+9441cb1
+version: 0.2.0+86ee125
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -4491,13 +4491,6 @@ class AdminValves(LenientValves):
         description="Ollama addresses, best first and separated by commas, such as `http://desktop:11434`. Chats go to "
         "the first that is on and has room.",
     )
-    priorities: str = Field(
-        default="",
-        max_length=4000,
-        title="Priorities",
-        description="Only if a client is taken for what it is not: `bot@example.com = background; llama3.2:1b = "
-        "person`. Name a user's e-mail address, a program, an address or a model. People go before background work.",
-    )
     scaling_start: float = _number(
         default=USUAL_LIMIT_PERCENT,
         limits=(1, 100),
@@ -4573,6 +4566,13 @@ class AdminValves(LenientValves):
         description="Where nobody has set a context, lengthen it for a long chat, as far as that costs no layers. "
         "Where the context that was asked for would cost layers or a reload, use another that holds the chat. On by "
         "default.",
+    )
+    priorities: str = Field(
+        default="",
+        max_length=4000,
+        title=f"{ADVANCED}Priorities",
+        description="Only if a client is taken for what it is not: `bot@example.com = background; llama3.2:1b = "
+        "person`. Name a user's e-mail address, a program, an address or a model. People go before background work.",
     )
     route_requests: bool = Field(
         default=True,
@@ -5624,8 +5624,6 @@ class Entry(Stored):
     times: int = 1
     # Somebody did not get their reply or their image.
     is_a_loss: bool = False
-    # For a wait in line, the longest.
-    waited_seconds: float = 0
 
 
 class Rate(Stored):
@@ -5639,12 +5637,37 @@ class Rate(Stored):
     seconds: float = 0
 
 
+class Waits(Stored):
+    """The requests of one class that stood in line for a noticeable time."""
+
+    are_of_people: bool
+    requests: int
+    longest_seconds: float
+    last_at: float
+
+
+def summed_up(waits: Sequence[Waits]) -> list[Waits]:
+    """One for each class that has any, with people first."""
+    classes = ([each for each in waits if each.are_of_people == are_of_people] for are_of_people in (True, False))
+    return [
+        Waits(
+            are_of_people=own[0].are_of_people,
+            requests=sum(each.requests for each in own),
+            longest_seconds=max(each.longest_seconds for each in own),
+            last_at=max(each.last_at for each in own),
+        )
+        for own in classes
+        if own
+    ]
+
+
 class Hour(Document):
     # Counted from 1970.
     number: int = 0
     snapshots: list[Snapshot] = []
     entries: list[Entry] = []
     rates: list[Rate] = []
+    waits: list[Waits] = []
 
 
 def hour_of(at: float) -> int:
@@ -5654,6 +5677,8 @@ def hour_of(at: float) -> int:
 def add_to_hour(stored: Hour, news: Hour) -> None:
     if stored.number != news.number:
         stored.number, stored.snapshots, stored.entries, stored.rates = news.number, [], [], []
+        stored.waits = []
+    stored.waits = summed_up([*stored.waits, *news.waits])
     stored.snapshots = _thinned(sorted([*stored.snapshots, *news.snapshots], key=lambda snapshot: snapshot.at))
     stored.entries = _condensed(sorted([*stored.entries, *news.entries], key=lambda entry: entry.at))
     stored.rates = RateSums().add([*stored.rates, *news.rates]).as_list()[:MAX_RATES]
@@ -5676,10 +5701,7 @@ def _joined(entries: Sequence[Entry], span_seconds: int) -> list[Entry]:
     joined: dict[tuple[float, str, str, str], Entry] = {}
     for entry in entries:
         earlier = joined.get(key := (entry.at // span_seconds, entry.kind, entry.model, entry.text))
-        if earlier:
-            longest = max(entry.waited_seconds, earlier.waited_seconds)
-            entry = entry.model_copy(update={"times": entry.times + earlier.times, "waited_seconds": longest})
-        joined[key] = entry
+        joined[key] = entry.model_copy(update={"times": entry.times + earlier.times}) if earlier else entry
     return list(joined.values())
 
 
@@ -9973,8 +9995,13 @@ class Queued:
     audience = Audience.NOBODY
 
     def __str__(self) -> str:
-        who = "A person" if self.is_a_persons else "Background work"
-        return f"{who} waited in line{', after making way in mid-reply' if self.yields else ''}"
+        """Entries that say the same are joined, so a batch does not crowd out the rest of the history."""
+        said = (
+            f"A person waited in line for {self.seconds:.0f} s"
+            if self.is_a_persons
+            else "Background work waited in line"
+        )
+        return f"{said}, after making way in mid-reply" if self.yields else said
 
 
 @dataclass(frozen=True)
@@ -13986,6 +14013,7 @@ from gpu_scaler.core.state.history import (
     Hour,
     Rate,
     Snapshot,
+    Waits,
     add_to_hour,
     hour_of,
 )
@@ -14110,8 +14138,6 @@ def _entry_for(model: str, record: Record, now: float) -> Entry | None:
         case AttemptFailed():
             entry.kind = CRASH if record.is_a_first_crash else DECISION
             entry.is_a_loss = not (record.is_retried or record.is_handed_back)
-        case Queued():
-            entry.waited_seconds = round(record.seconds, 1)
         case JobFailed():
             entry.is_a_loss = True
         case OrderEnded():
@@ -14156,7 +14182,12 @@ class Journal:
         with failing_open("cannot keep the history"):
             now = time.time()
             is_an_event = record.audience is Audience.HISTORY or isinstance(record, _EVENTS)
-            is_an_event |= isinstance(record, Queued) and (record.seconds >= _NOTICEABLE_SECONDS or record.yields > 0)
+            if isinstance(record, Queued) and (record.seconds >= _NOTICEABLE_SECONDS or record.yields):
+                is_an_event, seconds = True, round(record.seconds, 1)
+                waits = Waits(
+                    are_of_people=record.is_a_persons, requests=1, longest_seconds=seconds, last_at=round(now, 1)
+                )
+                self._news_at(now).waits.append(waits)
             if is_an_event and (entry := _entry_for(model, record, now)):
                 self._news_at(entry.at).entries.append(entry)
             if isinstance(record, Replied) and record.is_for_a_chat and record.tokens and record.placement.is_sized:
@@ -17099,7 +17130,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpu_scaler.core.memory.cards import Reading
-from gpu_scaler.core.state.history import Entry, Rate, Snapshot
+from gpu_scaler.core.state.history import Entry, Rate, Snapshot, Waits
 from gpu_scaler.core.state.ledger import Note, Weighing
 from vram_estimator.speed import Speeds
 
@@ -17180,6 +17211,7 @@ class ServerReport:
     snapshots: Sequence[Snapshot] = ()
     entries: Sequence[Entry] = ()
     rates: Sequence[Rate] = ()
+    waits: Sequence[Waits] = ()
     earlier: Sequence[Tally] = ()
     spells: Sequence[Spell] = ()
     promises: Sequence[Promise] = ()
@@ -17945,6 +17977,8 @@ from gpu_scaler.core.state.history import (
     Hour,
     RateSums,
     Snapshot,
+    Waits,
+    summed_up,
     used_mib,
 )
 from gpu_scaler.page.report import GENERATOR, UNNAMED, ServerReport, Spell, Tally
@@ -17989,6 +18023,7 @@ class Digest:
         self._entries: deque[Entry] = deque()
         self._tallies: dict[tuple[str, bool, tuple[int, int]], Tally] = {}
         self._rates = RateSums()
+        self._waits: list[Waits] = []
         self._spells: deque[Spell] = deque(maxlen=_MOST_SPELLS)
         # By model.
         self._open: dict[str, Spell] = {}
@@ -18013,6 +18048,7 @@ class Digest:
         while len(self._entries) > self._most:
             self._count(self._entries.popleft())
         self._rates.add(hour.rates)
+        self._waits += (waits for waits in hour.waits if waits.last_at >= self._since)
 
     def _keep(self, kept: _Kept) -> None:
         """It is joined to the one before if the two would share a place."""
@@ -18072,6 +18108,7 @@ class Digest:
             ],
             entries=list(self._entries),
             rates=self._rates.as_list(),
+            waits=summed_up(self._waits),
             earlier=list(self._tallies.values()),
             spells=spells[-_MOST_SPELLS:],
         )
@@ -18837,6 +18874,7 @@ from gpu_scaler.core.queue.clients import Caller
 from gpu_scaler.core.queue.line import Model, Stage
 from gpu_scaler.core.queue.rivals import pace_of, rivals_of
 from gpu_scaler.core.settings.priorities import Priority
+from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.steps.events import Released
 from gpu_scaler.core.steps.records import Queued
 from gpu_scaler.faults import failing_open
@@ -18872,7 +18910,11 @@ class Standing:
                 self.place.step_back()
             elif await self._may_be_planned():
                 break
-        self._executor.request = replace(self._executor.request, is_a_batch=self._turn.priority is Priority.BATCH)
+        request, turn = self._executor.request, self._turn
+        # A title that its chat has overtaken must not cost that a reload.
+        is_overtaken = turn.lane.ended_at > turn.waits_since or any(t.priority < turn.priority for t in turn.lane.turns)
+        role = Role.TRAILING_TASK if request.role is Role.LEADING_TASK and is_overtaken else request.role
+        self._executor.request = replace(request, role=role, is_a_batch=turn.priority is Priority.BATCH)
 
     async def _may_be_planned(self) -> bool:
         executor, rivals = self._executor, set[Model]()
@@ -21156,7 +21198,7 @@ from itertools import accumulate, takewhile
 from typing import Any
 
 from gpu_scaler.core.settings.typed_values import duration_in_words
-from gpu_scaler.core.state.history import Entry
+from gpu_scaler.core.state.history import Entry, summed_up
 from gpu_scaler.page.report import LoadedModel, Promise, Report, ServerReport, Spell, Waiting
 from vram_estimator.units import MIB, format_size
 
@@ -21184,7 +21226,6 @@ def entry_in_words(entry: Entry) -> str:
     return (
         (f"{entry.model}: " if entry.model else "")
         + entry.text
-        + (f", for {'up to ' if entry.times > 1 else ''}{entry.waited_seconds:.0f} s" if entry.waited_seconds else "")
         + (f" ({entry.times} times)" if entry.times > 1 else "")
     )
 
@@ -21224,12 +21265,10 @@ def headlines(report: Report, when: Callable[[float], str]) -> list[str]:
     spells = [(spell, f" on {each.url}" if len(servers) > 1 else "") for each in servers for spell in each.spells]
     latest = sorted(spells, key=lambda item: -item[0].end)[:_MOST_SPELLS]
     lines = [_spell_line(spell, where, when) for spell, where in latest]
-    if waits := [entry for server in servers for entry in server.entries if entry.waited_seconds]:
-        count, longest = sum(entry.times for entry in waits), max(entry.waited_seconds for entry in waits)
-        last = when(max(entry.at for entry in waits))
-        lines.append(
-            f"Requests that were slow for waiting in line: {count}, for up to {longest:.0f} s, the last {last}."
-        )
+    for waits in summed_up([each for server in servers for each in server.waits]):
+        whose = "People's requests" if waits.are_of_people else "Background requests"
+        figures = f"{waits.requests}, for up to {waits.longest_seconds:.0f} s, the last {when(waits.last_at)}"
+        lines.append(f"{whose} that were slow for waiting in line: {figures}.")
     if not lines and (starts := [server.snapshots[0].at for server in servers if server.snapshots]):
         lines.append(f"No model was seen to be slow since {when(min(starts))}.")
     if losses := [event for server in servers for event in server.events if event.is_a_loss]:
@@ -21333,6 +21372,7 @@ def server_as_json(server: ServerReport) -> dict[str, Any]:
         "snapshots": [snapshot.model_dump() for snapshot in server.snapshots],
         "entries": [entry.model_dump() for entry in server.entries],
         "rates": [rate.model_dump() for rate in server.rates],
+        "waits": [waits.model_dump() for waits in server.waits],
         "earlier": [asdict(tally) for tally in server.earlier],
         "spells": [asdict(spell) for spell in server.spells],
         "waiting": [asdict(each) for each in server.waiting],
@@ -24801,5 +24841,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+9441cb1")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+86ee125")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

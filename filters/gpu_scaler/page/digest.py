@@ -14,6 +14,8 @@ from gpu_scaler.core.state.history import (
     Hour,
     RateSums,
     Snapshot,
+    Waits,
+    summed_up,
     used_mib,
 )
 from gpu_scaler.page.report import GENERATOR, UNNAMED, ServerReport, Spell, Tally
@@ -58,6 +60,7 @@ class Digest:
         self._entries: deque[Entry] = deque()
         self._tallies: dict[tuple[str, bool, tuple[int, int]], Tally] = {}
         self._rates = RateSums()
+        self._waits: list[Waits] = []
         self._spells: deque[Spell] = deque(maxlen=_MOST_SPELLS)
         # By model.
         self._open: dict[str, Spell] = {}
@@ -82,6 +85,7 @@ class Digest:
         while len(self._entries) > self._most:
             self._count(self._entries.popleft())
         self._rates.add(hour.rates)
+        self._waits += (waits for waits in hour.waits if waits.last_at >= self._since)
 
     def _keep(self, kept: _Kept) -> None:
         """It is joined to the one before if the two would share a place."""
@@ -141,6 +145,7 @@ class Digest:
             ],
             entries=list(self._entries),
             rates=self._rates.as_list(),
+            waits=summed_up(self._waits),
             earlier=list(self._tallies.values()),
             spells=spells[-_MOST_SPELLS:],
         )

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpu_scaler.core.memory.cards import Reading
-from gpu_scaler.core.state.history import Entry, Rate, Snapshot
+from gpu_scaler.core.state.history import Entry, Rate, Snapshot, Waits
 from gpu_scaler.core.state.ledger import Note, Weighing
 from vram_estimator.speed import Speeds
 
@@ -85,6 +85,7 @@ class ServerReport:
     snapshots: Sequence[Snapshot] = ()
     entries: Sequence[Entry] = ()
     rates: Sequence[Rate] = ()
+    waits: Sequence[Waits] = ()
     earlier: Sequence[Tally] = ()
     spells: Sequence[Spell] = ()
     promises: Sequence[Promise] = ()

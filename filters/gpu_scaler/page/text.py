@@ -7,7 +7,7 @@ from itertools import accumulate, takewhile
 from typing import Any
 
 from gpu_scaler.core.settings.typed_values import duration_in_words
-from gpu_scaler.core.state.history import Entry
+from gpu_scaler.core.state.history import Entry, summed_up
 from gpu_scaler.page.report import LoadedModel, Promise, Report, ServerReport, Spell, Waiting
 from vram_estimator.units import MIB, format_size
 
@@ -35,7 +35,6 @@ def entry_in_words(entry: Entry) -> str:
     return (
         (f"{entry.model}: " if entry.model else "")
         + entry.text
-        + (f", for {'up to ' if entry.times > 1 else ''}{entry.waited_seconds:.0f} s" if entry.waited_seconds else "")
         + (f" ({entry.times} times)" if entry.times > 1 else "")
     )
 
@@ -75,12 +74,10 @@ def headlines(report: Report, when: Callable[[float], str]) -> list[str]:
     spells = [(spell, f" on {each.url}" if len(servers) > 1 else "") for each in servers for spell in each.spells]
     latest = sorted(spells, key=lambda item: -item[0].end)[:_MOST_SPELLS]
     lines = [_spell_line(spell, where, when) for spell, where in latest]
-    if waits := [entry for server in servers for entry in server.entries if entry.waited_seconds]:
-        count, longest = sum(entry.times for entry in waits), max(entry.waited_seconds for entry in waits)
-        last = when(max(entry.at for entry in waits))
-        lines.append(
-            f"Requests that were slow for waiting in line: {count}, for up to {longest:.0f} s, the last {last}."
-        )
+    for waits in summed_up([each for server in servers for each in server.waits]):
+        whose = "People's requests" if waits.are_of_people else "Background requests"
+        figures = f"{waits.requests}, for up to {waits.longest_seconds:.0f} s, the last {when(waits.last_at)}"
+        lines.append(f"{whose} that were slow for waiting in line: {figures}.")
     if not lines and (starts := [server.snapshots[0].at for server in servers if server.snapshots]):
         lines.append(f"No model was seen to be slow since {when(min(starts))}.")
     if losses := [event for server in servers for event in server.events if event.is_a_loss]:
@@ -184,6 +181,7 @@ def server_as_json(server: ServerReport) -> dict[str, Any]:
         "snapshots": [snapshot.model_dump() for snapshot in server.snapshots],
         "entries": [entry.model_dump() for entry in server.entries],
         "rates": [rate.model_dump() for rate in server.rates],
+        "waits": [waits.model_dump() for waits in server.waits],
         "earlier": [asdict(tally) for tally in server.earlier],
         "spells": [asdict(spell) for spell in server.spells],
         "waiting": [asdict(each) for each in server.waiting],

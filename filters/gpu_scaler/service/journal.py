@@ -19,6 +19,7 @@ from gpu_scaler.core.state.history import (
     Hour,
     Rate,
     Snapshot,
+    Waits,
     add_to_hour,
     hour_of,
 )
@@ -143,8 +144,6 @@ def _entry_for(model: str, record: Record, now: float) -> Entry | None:
         case AttemptFailed():
             entry.kind = CRASH if record.is_a_first_crash else DECISION
             entry.is_a_loss = not (record.is_retried or record.is_handed_back)
-        case Queued():
-            entry.waited_seconds = round(record.seconds, 1)
         case JobFailed():
             entry.is_a_loss = True
         case OrderEnded():
@@ -189,7 +188,12 @@ class Journal:
         with failing_open("cannot keep the history"):
             now = time.time()
             is_an_event = record.audience is Audience.HISTORY or isinstance(record, _EVENTS)
-            is_an_event |= isinstance(record, Queued) and (record.seconds >= _NOTICEABLE_SECONDS or record.yields > 0)
+            if isinstance(record, Queued) and (record.seconds >= _NOTICEABLE_SECONDS or record.yields):
+                is_an_event, seconds = True, round(record.seconds, 1)
+                waits = Waits(
+                    are_of_people=record.is_a_persons, requests=1, longest_seconds=seconds, last_at=round(now, 1)
+                )
+                self._news_at(now).waits.append(waits)
             if is_an_event and (entry := _entry_for(model, record, now)):
                 self._news_at(entry.at).entries.append(entry)
             if isinstance(record, Replied) and record.is_for_a_chat and record.tokens and record.placement.is_sized:

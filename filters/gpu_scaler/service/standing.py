@@ -9,6 +9,7 @@ from gpu_scaler.core.queue.clients import Caller
 from gpu_scaler.core.queue.line import Model, Stage
 from gpu_scaler.core.queue.rivals import pace_of, rivals_of
 from gpu_scaler.core.settings.priorities import Priority
+from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.steps.events import Released
 from gpu_scaler.core.steps.records import Queued
 from gpu_scaler.faults import failing_open
@@ -44,7 +45,11 @@ class Standing:
                 self.place.step_back()
             elif await self._may_be_planned():
                 break
-        self._executor.request = replace(self._executor.request, is_a_batch=self._turn.priority is Priority.BATCH)
+        request, turn = self._executor.request, self._turn
+        # A title that its chat has overtaken must not cost that a reload.
+        is_overtaken = turn.lane.ended_at > turn.waits_since or any(t.priority < turn.priority for t in turn.lane.turns)
+        role = Role.TRAILING_TASK if request.role is Role.LEADING_TASK and is_overtaken else request.role
+        self._executor.request = replace(request, role=role, is_a_batch=turn.priority is Priority.BATCH)
 
     async def _may_be_planned(self) -> bool:
         executor, rivals = self._executor, set[Model]()

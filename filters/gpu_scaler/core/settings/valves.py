@@ -138,13 +138,6 @@ class AdminValves(LenientValves):
         description="Ollama addresses, best first and separated by commas, such as `http://desktop:11434`. Chats go to "
         "the first that is on and has room.",
     )
-    priorities: str = Field(
-        default="",
-        max_length=4000,
-        title="Priorities",
-        description="Only if a client is taken for what it is not: `bot@example.com = background; llama3.2:1b = "
-        "person`. Name a user's e-mail address, a program, an address or a model. People go before background work.",
-    )
     scaling_start: float = _number(
         default=USUAL_LIMIT_PERCENT,
         limits=(1, 100),
@@ -220,6 +213,13 @@ class AdminValves(LenientValves):
         description="Where nobody has set a context, lengthen it for a long chat, as far as that costs no layers. "
         "Where the context that was asked for would cost layers or a reload, use another that holds the chat. On by "
         "default.",
+    )
+    priorities: str = Field(
+        default="",
+        max_length=4000,
+        title=f"{ADVANCED}Priorities",
+        description="Only if a client is taken for what it is not: `bot@example.com = background; llama3.2:1b = "
+        "person`. Name a user's e-mail address, a program, an address or a model. People go before background work.",
     )
     route_requests: bool = Field(
         default=True,

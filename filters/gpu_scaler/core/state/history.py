@@ -57,8 +57,6 @@ class Entry(Stored):
     times: int = 1
     # Somebody did not get their reply or their image.
     is_a_loss: bool = False
-    # For a wait in line, the longest.
-    waited_seconds: float = 0
 
 
 class Rate(Stored):
@@ -72,12 +70,37 @@ class Rate(Stored):
     seconds: float = 0
 
 
+class Waits(Stored):
+    """The requests of one class that stood in line for a noticeable time."""
+
+    are_of_people: bool
+    requests: int
+    longest_seconds: float
+    last_at: float
+
+
+def summed_up(waits: Sequence[Waits]) -> list[Waits]:
+    """One for each class that has any, with people first."""
+    classes = ([each for each in waits if each.are_of_people == are_of_people] for are_of_people in (True, False))
+    return [
+        Waits(
+            are_of_people=own[0].are_of_people,
+            requests=sum(each.requests for each in own),
+            longest_seconds=max(each.longest_seconds for each in own),
+            last_at=max(each.last_at for each in own),
+        )
+        for own in classes
+        if own
+    ]
+
+
 class Hour(Document):
     # Counted from 1970.
     number: int = 0
     snapshots: list[Snapshot] = []
     entries: list[Entry] = []
     rates: list[Rate] = []
+    waits: list[Waits] = []
 
 
 def hour_of(at: float) -> int:
@@ -87,6 +110,8 @@ def hour_of(at: float) -> int:
 def add_to_hour(stored: Hour, news: Hour) -> None:
     if stored.number != news.number:
         stored.number, stored.snapshots, stored.entries, stored.rates = news.number, [], [], []
+        stored.waits = []
+    stored.waits = summed_up([*stored.waits, *news.waits])
     stored.snapshots = _thinned(sorted([*stored.snapshots, *news.snapshots], key=lambda snapshot: snapshot.at))
     stored.entries = _condensed(sorted([*stored.entries, *news.entries], key=lambda entry: entry.at))
     stored.rates = RateSums().add([*stored.rates, *news.rates]).as_list()[:MAX_RATES]
@@ -109,10 +134,7 @@ def _joined(entries: Sequence[Entry], span_seconds: int) -> list[Entry]:
     joined: dict[tuple[float, str, str, str], Entry] = {}
     for entry in entries:
         earlier = joined.get(key := (entry.at // span_seconds, entry.kind, entry.model, entry.text))
-        if earlier:
-            longest = max(entry.waited_seconds, earlier.waited_seconds)
-            entry = entry.model_copy(update={"times": entry.times + earlier.times, "waited_seconds": longest})
-        joined[key] = entry
+        joined[key] = entry.model_copy(update={"times": entry.times + earlier.times}) if earlier else entry
     return list(joined.values())
 
 

@@ -229,8 +229,13 @@ class Queued:
     audience = Audience.NOBODY
 
     def __str__(self) -> str:
-        who = "A person" if self.is_a_persons else "Background work"
-        return f"{who} waited in line{', after making way in mid-reply' if self.yields else ''}"
+        """Entries that say the same are joined, so a batch does not crowd out the rest of the history."""
+        said = (
+            f"A person waited in line for {self.seconds:.0f} s"
+            if self.is_a_persons
+            else "Background work waited in line"
+        )
+        return f"{said}, after making way in mid-reply" if self.yields else said
 
 
 @dataclass(frozen=True)
