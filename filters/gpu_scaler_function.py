@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+86ee125
+version: 0.2.0+77e6f95
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -14498,6 +14498,10 @@ class Turn:
         is_a_batch = not self.caller.is_known and self.client.habits.is_a_batch
         return Priority.BATCH if is_a_batch else self.caller.priority
 
+    @property
+    def is_harmless_to_stop(self) -> bool:
+        return self.resumption() in (Resumption.STARTS_AGAIN, Resumption.GOES_ON)
+
     def is_overdue(self, now: float) -> bool:
         if self.stage is not Stage.WAITING:
             return self.was_overdue
@@ -14779,6 +14783,12 @@ class Line:
         )
         return self._recall([*spares, *(running if all_yield else ())])
 
+    def move(self, lane: Lane) -> list[Turn]:
+        """Recalls all of them, so that their model can be placed again. One yield is kept for a game."""
+        turns = [turn for turn in lane.turns if turn.stage is not Stage.RECALLED]
+        are_harmless = all(turn.is_harmless_to_stop and turn.yields < MOST_YIELDS_WITH_GAMES - 1 for turn in turns)
+        return self._recall(turns if are_harmless else ())
+
     def make_way(self, request_ids: Collection[str], job_seconds: float | None, now: float) -> list[Turn]:
         """Recalls these for a job that takes this long, or with None for a game or a release, which never wait."""
 
@@ -14819,7 +14829,7 @@ def _should_yield(running: Turn, to: Turn, extra_seconds: float, now: float) -> 
 
 
 def _is_worth_stopping(turn: Turn, weight: float, extra_seconds: float, now: float) -> bool:
-    is_harmless = turn.resumption() in (Resumption.STARTS_AGAIN, Resumption.GOES_ON) and turn.yields < MOST_YIELDS
+    is_harmless = turn.is_harmless_to_stop and turn.yields < MOST_YIELDS
     seconds = turn.seconds_left(now)
     return (
         is_harmless
@@ -14838,7 +14848,7 @@ from contextlib import asynccontextmanager, suppress
 
 from gpu_scaler.core.errors import Symptom, UpstreamError, refusal
 from gpu_scaler.core.queue.clients import Caller
-from gpu_scaler.core.queue.line import Line, Model, Stage, Turn
+from gpu_scaler.core.queue.line import Lane, Line, Model, Stage, Turn
 from gpu_scaler.faults import failing_open
 
 _TICK_SECONDS, _NOTICEABLE_SECONDS = 0.1, 1
@@ -14885,6 +14895,10 @@ class Queue:
         with failing_open(_FAULT):
             for turn in self.line.make_way(request_ids, job_seconds, time.monotonic()):
                 self.places[turn].recall()
+
+    def move(self, lane: Lane) -> None:
+        for turn in self.line.move(lane):
+            self.places[turn].recall()
 
     def turn_away(self, only_the_resting: bool) -> None:
         """Each request that waits gets an error. Those that rest for a game would hold up a stop for as long as it."""
@@ -16430,6 +16444,9 @@ class Placer:
     async def has_gone(self) -> bool:
         return False
 
+    async def note_load(self) -> None:
+        """The model is loaded, though it may have written nothing yet."""
+
     async def note_first_words(self) -> None:
         """The model is loaded, and has read the prompt."""
 
@@ -16468,7 +16485,7 @@ class LocalPlacer(Placer):
         executor, conversation, asked = self._executor, self._conversation, self._asked
         executor.request, guard = conversation.with_lesson(executor.request), self.guard
         if self.acts and not guard and executor.request.role is not Role.EMBEDDING:
-            guard = ContextGuard(executor, conversation, Planning(self._place_again, self._note_load, asked.warn))
+            guard = ContextGuard(executor, conversation, Planning(self._place_again, self.note_load, asked.warn))
             await guard.size_up(asked.payload, asked.origin.takes_options)
         request = executor.request
         if self.acts and await asked.shared.pins.load_due(request, self.server, executor.observation, asked.tell_news):
@@ -16486,12 +16503,12 @@ class LocalPlacer(Placer):
         placed = placed_payload(payload, executor.request, self.placement, executor.observation, executor.keep_alive)
         return self.guard.forbidding_cuts(placed) if self.guard else placed
 
-    async def _note_load(self) -> None:
+    async def note_load(self) -> None:
         if self.placement and self.placement.settled_at is None:
             await self._measure(self.placement)
 
     async def note_first_words(self) -> None:
-        await self._note_load()
+        await self.note_load()
         if self.placement:
             await self._explain(self.placement)
         if self.guard:
@@ -18835,23 +18852,49 @@ def cut_header(cut: Cut) -> str:
 SOURCES["gpu_scaler.core.queue.rivals"] = r'''
 """What the line asks of the planner."""
 
+from collections.abc import Collection
+
 from gpu_scaler.core.planner.choice import choose
 from gpu_scaler.core.planner.costs import Costs
 from gpu_scaler.core.planner.situation import Situation
-from gpu_scaler.core.queue.line import Model, Pace
-from gpu_scaler.core.state.holds import OF_A_REQUEST, holds_of
+from gpu_scaler.core.queue.line import Model, Pace, Turn
 from gpu_scaler.core.state.ledger import Placement
 from gpu_scaler.core.state.view import ModelView
 
 
-def rivals_of(view: ModelView) -> set[Model]:
-    """The models that would leave for this one if they were idle. It takes their requests out of the view's ledger."""
-    for owner in holds_of(view.ledger, *OF_A_REQUEST):
-        del view.ledger.holds[owner]
+def _as_if_idle(view: ModelView, request_ids: Collection[str]) -> None:
+    view.ledger.holds = {owner: hold for owner, hold in view.ledger.holds.items() if owner not in request_ids}
+
+
+def rivals_of(view: ModelView, yielding: Collection[str]) -> set[Model]:
+    """The models that have to leave for this one, if the requests that would make way for it are not counted."""
+    _as_if_idle(view, yielding)
     best = choose(Situation(view, view.asked_options, None, view.ceiling)).best
     leaving = [*best.plan.leavers, *best.plan.displaced] if best else []
     leaving += view.neighbours() if view.server.one_model_evidence >= 1 else []
     return {(model.tenant, name) for model in leaving if model.row for name in model.row.names}
+
+
+def seconds_saved_by_moving(view: ModelView, turn: Turn, seconds_so_far: float) -> float:
+    """For a reply that has made do with few layers: what it gains if it stops, and goes on as it would be placed now."""
+    _as_if_idle(view, [each.id for each in turn.lane.turns])
+    if not ((placement := view.running) and (sizing := view.sizing(placement.options))):
+        return 0
+    best = choose(Situation(view, placement.options, placement, view.ceiling)).best
+    if (
+        not (best and best.plan.sizing)
+        or best.plan.layers <= placement.layers
+        or best.plan.awaited
+        or best.plan.chance < 1
+    ):
+        return 0
+    now, then, plan = Costs(view, sizing), Costs(view, best.plan.sizing), best.plan
+    tokens = max((turn.expected_lines or now.reply_tokens) - turn.lines, 0 if turn.expected_lines else turn.lines / 2)
+    staying = tokens * now.token_seconds(placement.layers, placement.num_gpu)
+    staying += 0 if turn.spoke_at else now.reading_seconds(placement.layers, placement.num_gpu) - seconds_so_far
+    return (
+        staying - then.move_seconds(plan.layers, plan.num_gpu) - tokens * then.token_seconds(plan.layers, plan.num_gpu)
+    )
 
 
 def pace_of(view: ModelView, placement: Placement) -> Pace:
@@ -18865,6 +18908,7 @@ def pace_of(view: ModelView, placement: Placement) -> Pace:
 SOURCES["gpu_scaler.service.standing"] = r'''
 """A job's standing in its machine's line: waiting for its turn, stepping back, and saying so."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -18872,7 +18916,7 @@ from dataclasses import replace
 from gpu_scaler.core.errors import Failure, Symptom
 from gpu_scaler.core.queue.clients import Caller
 from gpu_scaler.core.queue.line import Model, Stage
-from gpu_scaler.core.queue.rivals import pace_of, rivals_of
+from gpu_scaler.core.queue.rivals import pace_of, rivals_of, seconds_saved_by_moving
 from gpu_scaler.core.settings.priorities import Priority
 from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.steps.events import Released
@@ -18884,6 +18928,8 @@ from gpu_scaler.service.executor import Executor
 # How long a request rests before it is planned again.
 _REST_SECONDS = {Symptom.RECALLED: 0, Symptom.BUSY: 0.5, Symptom.DEFERRED: 1}
 _MOST_BUSY_SECONDS = 600
+# How often a slow reply is weighed again, and what a move has to save.
+_MOVE_SECONDS = 2
 
 
 class Standing:
@@ -18892,7 +18938,8 @@ class Standing:
         self.place = executor.machine.queue.join(request.id, caller, (request.server, request.model))
         self._turn, self._busy_since = self.place.turn, 0.0
         self._awaited = self._told = ""
-        self._yields = 0
+        self._yields, self._is_moving = 0, False
+        self._moving: asyncio.Task[None] | None = None
 
     async def _tell(self) -> None:
         lane, tell = self._turn.lane, self._executor.tell
@@ -18923,10 +18970,33 @@ class Standing:
             self._turn.lane.rivals = frozenset()
             return True
         with failing_open("cannot tell which models would have to leave"):
-            rivals = rivals_of(await executor.view()) if self.place.has_company else rivals
+            rivals = rivals_of(await executor.view(), self._making_way()) if self.place.has_company else rivals
         return self.place.may_load(rivals, seen.listed_models, seen.reading is None)
 
-    async def note_placement(self, reply_limit: int) -> None:
+    def _making_way(self) -> set[str]:
+        """A person's reply makes way for no other person, so the planner weighs waiting for it against making do."""
+        is_a_persons, turns = self._turn.priority is Priority.PERSON, self._executor.machine.queue.places
+        return {
+            turn.id for turn in turns if not (is_a_persons and turn.priority is Priority.PERSON and turn.started_at)
+        }
+
+    async def _move_when_it_pays(self, note_load: Callable[[], Awaitable[None]]) -> None:
+        """Memory may come back in mid-reply, as when a game has shown what it takes, or has ended."""
+        own, turn = self._executor, self._turn
+        while own.placement and own.placement.is_partial and own.placement.is_lowered:
+            await asyncio.sleep(_MOVE_SECONDS)
+            if not (turn.stage is Stage.SENT and turn.started_at and turn is turn.lane.turns[0]):
+                continue
+            with failing_open("cannot tell whether a reply should move"):
+                await (looking := Executor(own.request, own.server)).look()
+                if looking.resident:
+                    await note_load()
+                seconds = time.monotonic() - (turn.started_at or time.monotonic())
+                if seconds_saved_by_moving(await looking.view(), turn, seconds) > _MOVE_SECONDS:
+                    self._is_moving = True
+                    own.machine.queue.move(turn.lane)
+
+    async def note_placement(self, reply_limit: int, note_load: Callable[[], Awaitable[None]]) -> None:
         executor, turn = self._executor, self._turn
         turn.prompt_tokens, turn.expected_lines = executor.request.prompt_tokens, reply_limit
         self._awaited = ""
@@ -18935,6 +19005,8 @@ class Standing:
                 t.is_loading for t in turn.lane.turns if t is not turn
             )
             await self.note_pace()
+            if placement.is_partial and placement.is_lowered and not (self._moving and not self._moving.done()):
+                self._moving = executor.machine.keep(self._move_when_it_pays(note_load))
 
     async def note_pace(self) -> None:
         """The planner's figures change only with a load."""
@@ -18960,11 +19032,14 @@ class Standing:
         if failure.symptom is Symptom.DEFERRED:
             # No other client keeps it waiting, so it earns no claim against them.
             self._turn.client.habits.served_at = time.monotonic()
-        if has_yielded and executor.tell:
+        was_moving, self._is_moving = self._is_moving, False
+        if has_yielded and executor.tell and not was_moving:
             await executor.tell("The reply has made way for something that could not wait, and goes on afterwards")
         return True
 
     def leave(self, last_line: ReplyLine | None) -> None:
+        if self._moving:
+            self._moving.cancel()
         turn, timing = self._turn, last_line.timing if last_line else None
         is_waiting = turn.started_at is None and turn.stage is not Stage.PLANNED
         seconds = turn.waited_seconds + (
@@ -19210,7 +19285,7 @@ class Job:
                 failure = error.failure
         if self._standing:
             guard = self.placer.guard
-            await self._standing.note_placement(guard.likely_reply_tokens if guard else 0)
+            await self._standing.note_placement(guard.likely_reply_tokens if guard else 0, self.placer.note_load)
 
     async def preload(self, even_if_plain: bool = False) -> None:
         """For a request that cannot carry its placement. With no num_gpu, it then takes the model as it is loaded."""
@@ -24841,5 +24916,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+86ee125")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+77e6f95")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

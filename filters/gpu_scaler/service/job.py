@@ -232,7 +232,7 @@ class Job:
                 failure = error.failure
         if self._standing:
             guard = self.placer.guard
-            await self._standing.note_placement(guard.likely_reply_tokens if guard else 0)
+            await self._standing.note_placement(guard.likely_reply_tokens if guard else 0, self.placer.note_load)
 
     async def preload(self, even_if_plain: bool = False) -> None:
         """For a request that cannot carry its placement. With no num_gpu, it then takes the model as it is loaded."""

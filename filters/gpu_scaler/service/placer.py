@@ -128,6 +128,9 @@ class Placer:
     async def has_gone(self) -> bool:
         return False
 
+    async def note_load(self) -> None:
+        """The model is loaded, though it may have written nothing yet."""
+
     async def note_first_words(self) -> None:
         """The model is loaded, and has read the prompt."""
 
@@ -166,7 +169,7 @@ class LocalPlacer(Placer):
         executor, conversation, asked = self._executor, self._conversation, self._asked
         executor.request, guard = conversation.with_lesson(executor.request), self.guard
         if self.acts and not guard and executor.request.role is not Role.EMBEDDING:
-            guard = ContextGuard(executor, conversation, Planning(self._place_again, self._note_load, asked.warn))
+            guard = ContextGuard(executor, conversation, Planning(self._place_again, self.note_load, asked.warn))
             await guard.size_up(asked.payload, asked.origin.takes_options)
         request = executor.request
         if self.acts and await asked.shared.pins.load_due(request, self.server, executor.observation, asked.tell_news):
@@ -184,12 +187,12 @@ class LocalPlacer(Placer):
         placed = placed_payload(payload, executor.request, self.placement, executor.observation, executor.keep_alive)
         return self.guard.forbidding_cuts(placed) if self.guard else placed
 
-    async def _note_load(self) -> None:
+    async def note_load(self) -> None:
         if self.placement and self.placement.settled_at is None:
             await self._measure(self.placement)
 
     async def note_first_words(self) -> None:
-        await self._note_load()
+        await self.note_load()
         if self.placement:
             await self._explain(self.placement)
         if self.guard:

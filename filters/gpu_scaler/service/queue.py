@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 
 from gpu_scaler.core.errors import Symptom, UpstreamError, refusal
 from gpu_scaler.core.queue.clients import Caller
-from gpu_scaler.core.queue.line import Line, Model, Stage, Turn
+from gpu_scaler.core.queue.line import Lane, Line, Model, Stage, Turn
 from gpu_scaler.faults import failing_open
 
 _TICK_SECONDS, _NOTICEABLE_SECONDS = 0.1, 1
@@ -54,6 +54,10 @@ class Queue:
         with failing_open(_FAULT):
             for turn in self.line.make_way(request_ids, job_seconds, time.monotonic()):
                 self.places[turn].recall()
+
+    def move(self, lane: Lane) -> None:
+        for turn in self.line.move(lane):
+            self.places[turn].recall()
 
     def turn_away(self, only_the_resting: bool) -> None:
         """Each request that waits gets an error. Those that rest for a game would hold up a stop for as long as it."""

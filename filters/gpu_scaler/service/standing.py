@@ -1,5 +1,6 @@
 """A job's standing in its machine's line: waiting for its turn, stepping back, and saying so."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -7,7 +8,7 @@ from dataclasses import replace
 from gpu_scaler.core.errors import Failure, Symptom
 from gpu_scaler.core.queue.clients import Caller
 from gpu_scaler.core.queue.line import Model, Stage
-from gpu_scaler.core.queue.rivals import pace_of, rivals_of
+from gpu_scaler.core.queue.rivals import pace_of, rivals_of, seconds_saved_by_moving
 from gpu_scaler.core.settings.priorities import Priority
 from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.steps.events import Released
@@ -19,6 +20,8 @@ from gpu_scaler.service.executor import Executor
 # How long a request rests before it is planned again.
 _REST_SECONDS = {Symptom.RECALLED: 0, Symptom.BUSY: 0.5, Symptom.DEFERRED: 1}
 _MOST_BUSY_SECONDS = 600
+# How often a slow reply is weighed again, and what a move has to save.
+_MOVE_SECONDS = 2
 
 
 class Standing:
@@ -27,7 +30,8 @@ class Standing:
         self.place = executor.machine.queue.join(request.id, caller, (request.server, request.model))
         self._turn, self._busy_since = self.place.turn, 0.0
         self._awaited = self._told = ""
-        self._yields = 0
+        self._yields, self._is_moving = 0, False
+        self._moving: asyncio.Task[None] | None = None
 
     async def _tell(self) -> None:
         lane, tell = self._turn.lane, self._executor.tell
@@ -58,10 +62,33 @@ class Standing:
             self._turn.lane.rivals = frozenset()
             return True
         with failing_open("cannot tell which models would have to leave"):
-            rivals = rivals_of(await executor.view()) if self.place.has_company else rivals
+            rivals = rivals_of(await executor.view(), self._making_way()) if self.place.has_company else rivals
         return self.place.may_load(rivals, seen.listed_models, seen.reading is None)
 
-    async def note_placement(self, reply_limit: int) -> None:
+    def _making_way(self) -> set[str]:
+        """A person's reply makes way for no other person, so the planner weighs waiting for it against making do."""
+        is_a_persons, turns = self._turn.priority is Priority.PERSON, self._executor.machine.queue.places
+        return {
+            turn.id for turn in turns if not (is_a_persons and turn.priority is Priority.PERSON and turn.started_at)
+        }
+
+    async def _move_when_it_pays(self, note_load: Callable[[], Awaitable[None]]) -> None:
+        """Memory may come back in mid-reply, as when a game has shown what it takes, or has ended."""
+        own, turn = self._executor, self._turn
+        while own.placement and own.placement.is_partial and own.placement.is_lowered:
+            await asyncio.sleep(_MOVE_SECONDS)
+            if not (turn.stage is Stage.SENT and turn.started_at and turn is turn.lane.turns[0]):
+                continue
+            with failing_open("cannot tell whether a reply should move"):
+                await (looking := Executor(own.request, own.server)).look()
+                if looking.resident:
+                    await note_load()
+                seconds = time.monotonic() - (turn.started_at or time.monotonic())
+                if seconds_saved_by_moving(await looking.view(), turn, seconds) > _MOVE_SECONDS:
+                    self._is_moving = True
+                    own.machine.queue.move(turn.lane)
+
+    async def note_placement(self, reply_limit: int, note_load: Callable[[], Awaitable[None]]) -> None:
         executor, turn = self._executor, self._turn
         turn.prompt_tokens, turn.expected_lines = executor.request.prompt_tokens, reply_limit
         self._awaited = ""
@@ -70,6 +97,8 @@ class Standing:
                 t.is_loading for t in turn.lane.turns if t is not turn
             )
             await self.note_pace()
+            if placement.is_partial and placement.is_lowered and not (self._moving and not self._moving.done()):
+                self._moving = executor.machine.keep(self._move_when_it_pays(note_load))
 
     async def note_pace(self) -> None:
         """The planner's figures change only with a load."""
@@ -95,11 +124,14 @@ class Standing:
         if failure.symptom is Symptom.DEFERRED:
             # No other client keeps it waiting, so it earns no claim against them.
             self._turn.client.habits.served_at = time.monotonic()
-        if has_yielded and executor.tell:
+        was_moving, self._is_moving = self._is_moving, False
+        if has_yielded and executor.tell and not was_moving:
             await executor.tell("The reply has made way for something that could not wait, and goes on afterwards")
         return True
 
     def leave(self, last_line: ReplyLine | None) -> None:
+        if self._moving:
+            self._moving.cancel()
         turn, timing = self._turn, last_line.timing if last_line else None
         is_waiting = turn.started_at is None and turn.stage is not Stage.PLANNED
         seconds = turn.waited_seconds + (

@@ -156,6 +156,10 @@ class Turn:
         is_a_batch = not self.caller.is_known and self.client.habits.is_a_batch
         return Priority.BATCH if is_a_batch else self.caller.priority
 
+    @property
+    def is_harmless_to_stop(self) -> bool:
+        return self.resumption() in (Resumption.STARTS_AGAIN, Resumption.GOES_ON)
+
     def is_overdue(self, now: float) -> bool:
         if self.stage is not Stage.WAITING:
             return self.was_overdue
@@ -437,6 +441,12 @@ class Line:
         )
         return self._recall([*spares, *(running if all_yield else ())])
 
+    def move(self, lane: Lane) -> list[Turn]:
+        """Recalls all of them, so that their model can be placed again. One yield is kept for a game."""
+        turns = [turn for turn in lane.turns if turn.stage is not Stage.RECALLED]
+        are_harmless = all(turn.is_harmless_to_stop and turn.yields < MOST_YIELDS_WITH_GAMES - 1 for turn in turns)
+        return self._recall(turns if are_harmless else ())
+
     def make_way(self, request_ids: Collection[str], job_seconds: float | None, now: float) -> list[Turn]:
         """Recalls these for a job that takes this long, or with None for a game or a release, which never wait."""
 
@@ -477,7 +487,7 @@ def _should_yield(running: Turn, to: Turn, extra_seconds: float, now: float) -> 
 
 
 def _is_worth_stopping(turn: Turn, weight: float, extra_seconds: float, now: float) -> bool:
-    is_harmless = turn.resumption() in (Resumption.STARTS_AGAIN, Resumption.GOES_ON) and turn.yields < MOST_YIELDS
+    is_harmless = turn.is_harmless_to_stop and turn.yields < MOST_YIELDS
     seconds = turn.seconds_left(now)
     return (
         is_harmless
