@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+77e6f95
+version: 0.2.0+90cc8eb
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -14374,6 +14374,7 @@ _LONGEST_LINGER_SECONDS = 3
 _RIVALRY_SECONDS, _PLANNING_SECONDS = 5, 0.5
 # A reply that its client has not read on for this long may have ended in Ollama.
 _STALLED_SECONDS = 2
+_WEDGED_SECONDS = 10
 # Two replies overlap for certain once both have been heard this long after the later began.
 _OVERLAP_SECONDS = 0.05
 # A reply that is this short is over before the next spare has found its way to the slot.
@@ -14434,6 +14435,9 @@ class Lane:
     ended_at: float = -_FORGOTTEN_SECONDS
     last_priority: Priority = Priority.BATCH
     loaded_at: float = -_FORGOTTEN_SECONDS
+    # A stream was hung up on, and no reply has begun since. Now and then Ollama never frees such a slot.
+    may_be_wedged: bool = False
+    rests_until: float = 0
 
     @property
     def slots(self) -> int:
@@ -14491,6 +14495,8 @@ class Turn:
     lines: int = 0
     # 0 unless the reply is likely to reach its limit.
     expected_lines: int = 0
+    # How long it may write with nothing to be heard, as a whole answer or a tool call does.
+    silent_seconds: float = 0
     resumption: Callable[[], Resumption] = lambda: Resumption.STARTS_AGAIN
 
     @property
@@ -14595,7 +14601,7 @@ class Line:
         """A line of its reply has come."""
         if turn.spoke_at is None:
             self._start(turn, now)
-            turn.spoke_at, turn.is_loading = now, False
+            turn.spoke_at, turn.is_loading, turn.lane.may_be_wedged = now, False, False
         turn.heard_at, turn.lines = now, turn.lines + 1
 
     def step_back(self, turn: Turn, now: float, rest_seconds: float = 0) -> None:
@@ -14622,6 +14628,7 @@ class Line:
     def _take_out(self, turn: Turn, now: float, is_whole: bool) -> None:
         if turn in turn.lane.turns:
             turn.lane.turns.remove(turn)
+        turn.lane.may_be_wedged = not is_whole and (turn.lane.may_be_wedged or turn.spoke_at is not None)
         if turn.started_at is not None or is_whole:
             turn.client.habits.note_use(now - (turn.started_at or now), is_whole, now)
             turn.lane.ended_at, turn.lane.last_priority = now, turn.priority
@@ -14640,7 +14647,7 @@ class Line:
         claims: list[Turn] = []
         for lane in self.lanes.values():
             present = self._follow(lane, now)
-            claims += (head for head in lane.heads() if head.rests_until <= now)
+            claims += (head for head in lane.heads() if max(head.rests_until, lane.rests_until) <= now)
             claims += (
                 turn for turn in present if turn.stage is Stage.SENT and (turn.is_loading or not turn.started_at)
             )
@@ -14789,6 +14796,17 @@ class Line:
         are_harmless = all(turn.is_harmless_to_stop and turn.yields < MOST_YIELDS_WITH_GAMES - 1 for turn in turns)
         return self._recall(turns if are_harmless else ())
 
+    def is_wedged(self, turn: Turn, now: float) -> bool:
+        """Whether it has been silent for far longer than its prompt takes, in a slot that may be lost."""
+        seconds = _WEDGED_SECONDS + 5 * turn.prompt_tokens * turn.lane.pace.reading_seconds + turn.silent_seconds
+        is_silent = turn.stage is Stage.SENT and turn.spoke_at is None and not turn.is_loading
+        return turn.lane.may_be_wedged and is_silent and now - (turn.started_at or now) > seconds
+
+    def empty(self, lane: Lane, now: float) -> list[Turn]:
+        """Ollama unloads a model, and so frees its slots, only once no request is waiting for it."""
+        lane.may_be_wedged, lane.rests_until = False, now + _STALLED_SECONDS
+        return self._recall([turn for turn in lane.turns if turn.spoke_at is None and turn.stage is not Stage.RECALLED])
+
     def make_way(self, request_ids: Collection[str], job_seconds: float | None, now: float) -> list[Turn]:
         """Recalls these for a job that takes this long, or with None for a game or a release, which never wait."""
 
@@ -14843,12 +14861,12 @@ SOURCES["gpu_scaler.service.queue"] = r'''
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 from contextlib import asynccontextmanager, suppress
 
 from gpu_scaler.core.errors import Symptom, UpstreamError, refusal
 from gpu_scaler.core.queue.clients import Caller
-from gpu_scaler.core.queue.line import Lane, Line, Model, Stage, Turn
+from gpu_scaler.core.queue.line import Line, Model, Stage, Turn
 from gpu_scaler.faults import failing_open
 
 _TICK_SECONDS, _NOTICEABLE_SECONDS = 0.1, 1
@@ -14884,8 +14902,7 @@ class Queue:
         self._is_due, moves = False, None
         with failing_open(_FAULT):
             moves = self.line.decide(time.monotonic(), self._listed())
-        for turn in moves.recalled if moves else ():
-            self.places[turn].recall()
+        self.recall(moves.recalled if moves else ())
         for turn in moves.admitted if moves else list(self.places):
             self.places[turn].let_in()
         if len(self.places) > 1 or any(turn.stage is Stage.WAITING for turn in self.places):
@@ -14893,11 +14910,10 @@ class Queue:
 
     def make_way(self, request_ids: Collection[str], job_seconds: float | None) -> None:
         with failing_open(_FAULT):
-            for turn in self.line.make_way(request_ids, job_seconds, time.monotonic()):
-                self.places[turn].recall()
+            self.recall(self.line.make_way(request_ids, job_seconds, time.monotonic()))
 
-    def move(self, lane: Lane) -> None:
-        for turn in self.line.move(lane):
+    def recall(self, turns: Iterable[Turn]) -> None:
+        for turn in turns:
             self.places[turn].recall()
 
     def turn_away(self, only_the_resting: bool) -> None:
@@ -18876,7 +18892,7 @@ def rivals_of(view: ModelView, yielding: Collection[str]) -> set[Model]:
 
 
 def seconds_saved_by_moving(view: ModelView, turn: Turn, seconds_so_far: float) -> float:
-    """For a reply that has made do with few layers: what it gains if it stops, and goes on as it would be placed now."""
+    """What a reply with few layers gains if it stops, and goes on as it would be placed now."""
     _as_if_idle(view, [each.id for each in turn.lane.turns])
     if not ((placement := view.running) and (sizing := view.sizing(placement.options))):
         return 0
@@ -18915,13 +18931,13 @@ from dataclasses import replace
 
 from gpu_scaler.core.errors import Failure, Symptom
 from gpu_scaler.core.queue.clients import Caller
-from gpu_scaler.core.queue.line import Model, Stage
+from gpu_scaler.core.queue.line import Model, Resumption, Stage
 from gpu_scaler.core.queue.rivals import pace_of, rivals_of, seconds_saved_by_moving
 from gpu_scaler.core.settings.priorities import Priority
 from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.steps.events import Released
 from gpu_scaler.core.steps.records import Queued
-from gpu_scaler.faults import failing_open
+from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.executor import Executor
 
@@ -18930,6 +18946,7 @@ _REST_SECONDS = {Symptom.RECALLED: 0, Symptom.BUSY: 0.5, Symptom.DEFERRED: 1}
 _MOST_BUSY_SECONDS = 600
 # How often a slow reply is weighed again, and what a move has to save.
 _MOVE_SECONDS = 2
+_SLOWEST_TOKEN_SECONDS, _LONGEST_SILENCE_SECONDS = 0.2, 120
 
 
 class Standing:
@@ -18939,7 +18956,7 @@ class Standing:
         self._turn, self._busy_since = self.place.turn, 0.0
         self._awaited = self._told = ""
         self._yields, self._is_moving = 0, False
-        self._moving: asyncio.Task[None] | None = None
+        self._watching: asyncio.Task[None] | None = None
 
     async def _tell(self) -> None:
         lane, tell = self._turn.lane, self._executor.tell
@@ -18980,33 +18997,55 @@ class Standing:
             turn.id for turn in turns if not (is_a_persons and turn.priority is Priority.PERSON and turn.started_at)
         }
 
-    async def _move_when_it_pays(self, note_load: Callable[[], Awaitable[None]]) -> None:
-        """Memory may come back in mid-reply, as when a game has shown what it takes, or has ended."""
-        own, turn = self._executor, self._turn
-        while own.placement and own.placement.is_partial and own.placement.is_lowered:
+    @property
+    def _is_making_do(self) -> bool:
+        placement = self._executor.placement
+        return placement is not None and placement.is_partial and placement.is_lowered
+
+    async def _keep_an_eye_on_it(self, note_load: Callable[[], Awaitable[None]]) -> None:
+        turn, server, queue = self._turn, self._executor.server, self._executor.machine.queue
+        while self._is_making_do or turn.spoke_at is None:
             await asyncio.sleep(_MOVE_SECONDS)
-            if not (turn.stage is Stage.SENT and turn.started_at and turn is turn.lane.turns[0]):
-                continue
-            with failing_open("cannot tell whether a reply should move"):
-                await (looking := Executor(own.request, own.server)).look()
-                if looking.resident:
-                    await note_load()
-                seconds = time.monotonic() - (turn.started_at or time.monotonic())
-                if seconds_saved_by_moving(await looking.view(), turn, seconds) > _MOVE_SECONDS:
-                    self._is_moving = True
-                    own.machine.queue.move(turn.lane)
+            if queue.line.is_wedged(turn, time.monotonic()):
+                log.info(
+                    "GPU Scaler: %s on %s: it has stopped answering, so it is loaded again",
+                    turn.lane.model[1],
+                    server.key,
+                )
+                await server.unload(turn.lane.model[1], 0)
+                queue.recall(queue.line.empty(turn.lane, time.monotonic()))
+            elif self._is_making_do and turn.stage is Stage.SENT and turn.started_at and turn is turn.lane.turns[0]:
+                with failing_open("cannot tell whether a reply should move"):
+                    await self._move_if_it_pays(note_load)
+
+    async def _move_if_it_pays(self, note_load: Callable[[], Awaitable[None]]) -> None:
+        """Memory may come back in mid-reply, as when a game has shown what it takes, or has ended."""
+        turn, queue = self._turn, self._executor.machine.queue
+        await (looking := Executor(self._executor.request, self._executor.server)).look()
+        if looking.resident:
+            await note_load()
+        seconds = time.monotonic() - (turn.started_at or time.monotonic())
+        if seconds_saved_by_moving(await looking.view(), turn, seconds) > _MOVE_SECONDS:
+            self._is_moving = True
+            queue.recall(queue.line.move(turn.lane))
 
     async def note_placement(self, reply_limit: int, note_load: Callable[[], Awaitable[None]]) -> None:
-        executor, turn = self._executor, self._turn
+        """`reply_limit` is 0 unless the reply is likely to reach it."""
+        executor, turn, self._awaited = self._executor, self._turn, ""
         turn.prompt_tokens, turn.expected_lines = executor.request.prompt_tokens, reply_limit
-        self._awaited = ""
+        turn.silent_seconds = reply_limit * _SLOWEST_TOKEN_SECONDS or _LONGEST_SILENCE_SECONDS
         if placement := executor.placement:
-            turn.is_loading = placement.settled_at is None and not any(
-                t.is_loading for t in turn.lane.turns if t is not turn
-            )
+            is_joining = any(each.is_loading for each in turn.lane.turns if each is not turn)
+            turn.is_loading = placement.settled_at is None and not is_joining
             await self.note_pace()
-            if placement.is_partial and placement.is_lowered and not (self._moving and not self._moving.done()):
-                self._moving = executor.machine.keep(self._move_when_it_pays(note_load))
+        is_worth_watching = self._is_making_do or turn.lane.may_be_wedged or len(turn.lane.turns) > 1
+        if is_worth_watching and not (self._watching and not self._watching.done()):
+            self._watching = executor.machine.keep(self._keep_an_eye_on_it(note_load))
+
+    def note_stream(self, resumption: Callable[[], Resumption]) -> None:
+        self._turn.resumption = resumption
+        if not self._executor.request.has_tools:
+            self._turn.silent_seconds = 0
 
     async def note_pace(self) -> None:
         """The planner's figures change only with a load."""
@@ -19038,8 +19077,8 @@ class Standing:
         return True
 
     def leave(self, last_line: ReplyLine | None) -> None:
-        if self._moving:
-            self._moving.cancel()
+        if self._watching:
+            self._watching.cancel()
         turn, timing = self._turn, last_line.timing if last_line else None
         is_waiting = turn.started_at is None and turn.stage is not Stage.PLANNED
         seconds = turn.waited_seconds + (
@@ -19246,7 +19285,7 @@ class Job:
 
     def resumes_by(self, resumption: Callable[[], Resumption]) -> None:
         if self._standing:
-            self._standing.place.turn.resumption = resumption
+            self._standing.note_stream(resumption)
 
     def leave_the_line(self, last_line: ReplyLine | None = None) -> None:
         standing, self._standing = self._standing, None
@@ -24916,5 +24955,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+77e6f95")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+90cc8eb")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

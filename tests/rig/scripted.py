@@ -12,6 +12,7 @@ import re
 import threading
 import time
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from weakref import WeakKeyDictionary
@@ -139,6 +140,8 @@ class ScriptedOllama(ThreadedServer):
         # A model that starts again, with these words after a few of the same, instead of continuing.
         self.restarts_with = None
         self.tool_call = None
+        # As a semaphore, to answer no more at once than Ollama has slots.
+        self.slots = nullcontext()
         self.open_streams, self._one_load_at_a_time = 0, asyncio.Lock()
         # By the first number asked for.
         self.attempts = Counter()
@@ -246,7 +249,8 @@ class ScriptedOllama(ThreadedServer):
         elif body.get("messages") or body.get("prompt"):
             self.open_streams += 1
             try:
-                return await self._chat(request, name, body)
+                async with self.slots:
+                    return await self._chat(request, name, body)
             finally:
                 self.open_streams -= 1
         elif not await self._runner_for(name, body):

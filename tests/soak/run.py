@@ -14,6 +14,7 @@ from pathlib import Path
 
 import httpx
 
+from gpu_scaler.cli.making_room import Orders
 from gpu_scaler.cli.webui import FUNCTION_FILE
 from gpu_scaler.core.state.holds import LEASE_SECONDS, OF_A_REQUEST
 from gpu_scaler.core.steps.preempt import LEAD_SECONDS
@@ -27,7 +28,7 @@ from rig.webui import OpenWebUI
 from soak.clients import WAYS, ask
 from soak.tap import Tap
 
-MAX_DEPTH, MAX_REAL_DEPTH, ROUND_SECONDS, RETRIES = 25, 3, 30, 3
+MAX_DEPTH, MAX_REAL_DEPTH, ROUND_SECONDS, RETRIES, YIELDS = 25, 3, 30, 3, 4
 # name -> (a line of the function, what it is changed to)
 PLANTS = {
     "repeat": ("self._held, self._held_calls, self._earlier_calls,", "_, self._held_calls, self._earlier_calls,"),
@@ -119,7 +120,7 @@ class Soak:
             self.counts["refused by Open WebUI's database"] += 1
         else:
             self.problems.append(f"request {number} ({way}, {model}) got {text!r} {error!r} for {expected!r}")
-        if attempts > 2 * RETRIES + 2:
+        if attempts > 2 * RETRIES + 2 + YIELDS:
             self.problems.append(f"request {number} was sent {attempts} times")
 
     def embed(self, path):
@@ -158,6 +159,12 @@ class Soak:
             share = self.trouble_rng.choice([0, 0, 0.5, 1, 1])
             card.set(other=share * (card.get("total") - whole_model * self.trouble_rng.uniform(0.3, 1.1)))
 
+    def release(self):
+        """The replies that are running yield, and go on on the CPU."""
+        orders = Orders(self.webui.url, self.webui.token)
+        for words in ("release --on all", "resume --on all"):
+            orders.ask(words)
+
     def kill_runner(self):
         self.scripted.crash()
         for pid in self.real.card.holders():
@@ -178,9 +185,12 @@ class Soak:
 
     def trouble(self, calm, last):
         """Runs beside the load until `calm` is set. `last` is this round's one restart, if it has one."""
+        calm.wait(3)
+        self.release()
         while not calm.wait(self.trouble_rng.uniform(2, 6)):
-            name = "runner killed" if self.trouble_rng.random() < 0.2 else "squeeze"
-            (self.squeeze if name == "squeeze" else self.kill_runner)()
+            troubles = {"runner killed": self.kill_runner, "squeeze": self.squeeze, "release": self.release}
+            (name,) = self.trouble_rng.choices(list(troubles), (2, 6, 2))
+            troubles[name]()
             self.counts[name] += 1
             if last and self.trouble_rng.random() < 0.5:
                 self.restart(*last)
@@ -192,6 +202,10 @@ class Soak:
         if any(len(text) > 100_000 for _, text in documents):
             self.problems.append("a stored document has grown past 100 kB")
         return [json.loads(text) for key, text in documents if key.startswith("ledger")]
+
+    def _yields_in_the_history(self):
+        hours = (json.loads(text) for key, text in self.stored() if key.startswith("history"))
+        return sum(entry["times"] for hour in hours for entry in hour["entries"] if "making way" in entry["text"])
 
     def _count_in_force(self):
         servers = (server for ledger in self.ledgers() for server in ledger["servers"].values())
@@ -208,6 +222,7 @@ class Soak:
         except TimeoutError:
             self.problems.append(f"at rest, {len(leases())} leases and {self.scripted.open_streams} streams are open")
         self.scripted.chats.clear()
+        self.counts["yields"] = max(self.counts["yields"], self._yields_in_the_history())
         numbers = [next(self.numbers) for _ in range(4)]
         questions = [[{"role": "user", "content": f"count {n * 100} {n * 100 + 20}"}] for n in numbers]
         list(pool.map(lambda n, asked: self.request(n, False, "API", asked, n % 200, 20, False), numbers, questions))

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ def soak(*arguments):
 def test_a_short_soak_passes():
     done = soak("--seconds", "25", "--seed", "1")
     assert done.returncode == 0 and "after a retry" in done.stdout, done.stdout + done.stderr
+    assert re.search(r"[1-9]\d* yields", done.stdout), done.stdout
 
 
 @pytest.mark.slow

@@ -1,7 +1,10 @@
 """Every way of asking gets a whole reply. Exact text is checked against the scripted Ollama."""
 
+import asyncio
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
@@ -181,3 +184,32 @@ def test_observing_changes_nothing(scripted, page, webui, ollama):
     assert scripted.loads == [-1]
     (line,) = webui.said()
     assert "Observed only. GPU memory is 100% full: running" in line
+
+
+@pytest.mark.parametrize("has_serve", [False, True])
+def test_a_chat_goes_before_a_busy_api_user_who_cannot_raise_their_own_priority(
+    scripted, deferring, webui, page, has_serve
+):
+    ollama = deferring()[0][1] if has_serve else scripted
+    ollama.slots, ollama.token_seconds = asyncio.Semaphore(1), 0.02
+    headers = {"Authorization": f"Bearer {webui.add_user(f'batch{int(has_serve)}')}", "X-GPU-Scaler-Priority": "person"}
+    body = {"model": MODEL, "messages": MESSAGES, "stream": False, "options": {"num_predict": 100}}
+    with shared_model(webui), ThreadPoolExecutor(8) as pool:
+        batch = [pool.submit(webui.http.post, "/ollama/api/chat", json=body, headers=headers) for _ in range(8)]
+        wait_for(lambda: len(ollama.chats) == 2)
+        first, *others = (page.chat(MODEL).send(f"count {number} 40") for number in (1, 2, 3))
+        assert first.wait().text == counted(1, 40) and sum(each.done() for each in batch) <= 3
+        assert any("waits for the replies before it" in line for reply in others for line in reply.wait().statuses)
+        assert [each.result().json()["message"]["content"] for each in batch] == [ANSWER] * 8
+
+
+@contextmanager
+def shared_model(webui):
+    everybody = [{"principal_type": "user", "principal_id": "*", "permission": "read"}]
+    webui.call(
+        "/api/v1/models/create", {"id": MODEL, "name": MODEL, "meta": {}, "params": {}, "access_grants": everybody}
+    )
+    try:
+        yield webui.models()
+    finally:
+        webui.call("/api/v1/models/model/delete", {"id": MODEL})

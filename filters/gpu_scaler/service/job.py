@@ -193,7 +193,7 @@ class Job:
 
     def resumes_by(self, resumption: Callable[[], Resumption]) -> None:
         if self._standing:
-            self._standing.place.turn.resumption = resumption
+            self._standing.note_stream(resumption)
 
     def leave_the_line(self, last_line: ReplyLine | None = None) -> None:
         standing, self._standing = self._standing, None

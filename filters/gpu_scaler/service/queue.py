@@ -2,12 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 from contextlib import asynccontextmanager, suppress
 
 from gpu_scaler.core.errors import Symptom, UpstreamError, refusal
 from gpu_scaler.core.queue.clients import Caller
-from gpu_scaler.core.queue.line import Lane, Line, Model, Stage, Turn
+from gpu_scaler.core.queue.line import Line, Model, Stage, Turn
 from gpu_scaler.faults import failing_open
 
 _TICK_SECONDS, _NOTICEABLE_SECONDS = 0.1, 1
@@ -43,8 +43,7 @@ class Queue:
         self._is_due, moves = False, None
         with failing_open(_FAULT):
             moves = self.line.decide(time.monotonic(), self._listed())
-        for turn in moves.recalled if moves else ():
-            self.places[turn].recall()
+        self.recall(moves.recalled if moves else ())
         for turn in moves.admitted if moves else list(self.places):
             self.places[turn].let_in()
         if len(self.places) > 1 or any(turn.stage is Stage.WAITING for turn in self.places):
@@ -52,11 +51,10 @@ class Queue:
 
     def make_way(self, request_ids: Collection[str], job_seconds: float | None) -> None:
         with failing_open(_FAULT):
-            for turn in self.line.make_way(request_ids, job_seconds, time.monotonic()):
-                self.places[turn].recall()
+            self.recall(self.line.make_way(request_ids, job_seconds, time.monotonic()))
 
-    def move(self, lane: Lane) -> None:
-        for turn in self.line.move(lane):
+    def recall(self, turns: Iterable[Turn]) -> None:
+        for turn in turns:
             self.places[turn].recall()
 
     def turn_away(self, only_the_resting: bool) -> None:

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from gpu_scaler.core.errors import Failure, Symptom
 from gpu_scaler.core.queue.clients import Caller
-from gpu_scaler.core.queue.line import Model, Stage
+from gpu_scaler.core.queue.line import Model, Resumption, Stage
 from gpu_scaler.core.queue.rivals import pace_of, rivals_of, seconds_saved_by_moving
 from gpu_scaler.core.settings.priorities import Priority
 from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.steps.events import Released
 from gpu_scaler.core.steps.records import Queued
-from gpu_scaler.faults import failing_open
+from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.executor import Executor
 
@@ -22,6 +22,7 @@ _REST_SECONDS = {Symptom.RECALLED: 0, Symptom.BUSY: 0.5, Symptom.DEFERRED: 1}
 _MOST_BUSY_SECONDS = 600
 # How often a slow reply is weighed again, and what a move has to save.
 _MOVE_SECONDS = 2
+_SLOWEST_TOKEN_SECONDS, _LONGEST_SILENCE_SECONDS = 0.2, 120
 
 
 class Standing:
@@ -31,7 +32,7 @@ class Standing:
         self._turn, self._busy_since = self.place.turn, 0.0
         self._awaited = self._told = ""
         self._yields, self._is_moving = 0, False
-        self._moving: asyncio.Task[None] | None = None
+        self._watching: asyncio.Task[None] | None = None
 
     async def _tell(self) -> None:
         lane, tell = self._turn.lane, self._executor.tell
@@ -72,33 +73,55 @@ class Standing:
             turn.id for turn in turns if not (is_a_persons and turn.priority is Priority.PERSON and turn.started_at)
         }
 
-    async def _move_when_it_pays(self, note_load: Callable[[], Awaitable[None]]) -> None:
-        """Memory may come back in mid-reply, as when a game has shown what it takes, or has ended."""
-        own, turn = self._executor, self._turn
-        while own.placement and own.placement.is_partial and own.placement.is_lowered:
+    @property
+    def _is_making_do(self) -> bool:
+        placement = self._executor.placement
+        return placement is not None and placement.is_partial and placement.is_lowered
+
+    async def _keep_an_eye_on_it(self, note_load: Callable[[], Awaitable[None]]) -> None:
+        turn, server, queue = self._turn, self._executor.server, self._executor.machine.queue
+        while self._is_making_do or turn.spoke_at is None:
             await asyncio.sleep(_MOVE_SECONDS)
-            if not (turn.stage is Stage.SENT and turn.started_at and turn is turn.lane.turns[0]):
-                continue
-            with failing_open("cannot tell whether a reply should move"):
-                await (looking := Executor(own.request, own.server)).look()
-                if looking.resident:
-                    await note_load()
-                seconds = time.monotonic() - (turn.started_at or time.monotonic())
-                if seconds_saved_by_moving(await looking.view(), turn, seconds) > _MOVE_SECONDS:
-                    self._is_moving = True
-                    own.machine.queue.move(turn.lane)
+            if queue.line.is_wedged(turn, time.monotonic()):
+                log.info(
+                    "GPU Scaler: %s on %s: it has stopped answering, so it is loaded again",
+                    turn.lane.model[1],
+                    server.key,
+                )
+                await server.unload(turn.lane.model[1], 0)
+                queue.recall(queue.line.empty(turn.lane, time.monotonic()))
+            elif self._is_making_do and turn.stage is Stage.SENT and turn.started_at and turn is turn.lane.turns[0]:
+                with failing_open("cannot tell whether a reply should move"):
+                    await self._move_if_it_pays(note_load)
+
+    async def _move_if_it_pays(self, note_load: Callable[[], Awaitable[None]]) -> None:
+        """Memory may come back in mid-reply, as when a game has shown what it takes, or has ended."""
+        turn, queue = self._turn, self._executor.machine.queue
+        await (looking := Executor(self._executor.request, self._executor.server)).look()
+        if looking.resident:
+            await note_load()
+        seconds = time.monotonic() - (turn.started_at or time.monotonic())
+        if seconds_saved_by_moving(await looking.view(), turn, seconds) > _MOVE_SECONDS:
+            self._is_moving = True
+            queue.recall(queue.line.move(turn.lane))
 
     async def note_placement(self, reply_limit: int, note_load: Callable[[], Awaitable[None]]) -> None:
-        executor, turn = self._executor, self._turn
+        """`reply_limit` is 0 unless the reply is likely to reach it."""
+        executor, turn, self._awaited = self._executor, self._turn, ""
         turn.prompt_tokens, turn.expected_lines = executor.request.prompt_tokens, reply_limit
-        self._awaited = ""
+        turn.silent_seconds = reply_limit * _SLOWEST_TOKEN_SECONDS or _LONGEST_SILENCE_SECONDS
         if placement := executor.placement:
-            turn.is_loading = placement.settled_at is None and not any(
-                t.is_loading for t in turn.lane.turns if t is not turn
-            )
+            is_joining = any(each.is_loading for each in turn.lane.turns if each is not turn)
+            turn.is_loading = placement.settled_at is None and not is_joining
             await self.note_pace()
-            if placement.is_partial and placement.is_lowered and not (self._moving and not self._moving.done()):
-                self._moving = executor.machine.keep(self._move_when_it_pays(note_load))
+        is_worth_watching = self._is_making_do or turn.lane.may_be_wedged or len(turn.lane.turns) > 1
+        if is_worth_watching and not (self._watching and not self._watching.done()):
+            self._watching = executor.machine.keep(self._keep_an_eye_on_it(note_load))
+
+    def note_stream(self, resumption: Callable[[], Resumption]) -> None:
+        self._turn.resumption = resumption
+        if not self._executor.request.has_tools:
+            self._turn.silent_seconds = 0
 
     async def note_pace(self) -> None:
         """The planner's figures change only with a load."""
@@ -130,8 +153,8 @@ class Standing:
         return True
 
     def leave(self, last_line: ReplyLine | None) -> None:
-        if self._moving:
-            self._moving.cancel()
+        if self._watching:
+            self._watching.cancel()
         turn, timing = self._turn, last_line.timing if last_line else None
         is_waiting = turn.started_at is None and turn.stage is not Stage.PLANNED
         seconds = turn.waited_seconds + (

@@ -32,6 +32,7 @@ _LONGEST_LINGER_SECONDS = 3
 _RIVALRY_SECONDS, _PLANNING_SECONDS = 5, 0.5
 # A reply that its client has not read on for this long may have ended in Ollama.
 _STALLED_SECONDS = 2
+_WEDGED_SECONDS = 10
 # Two replies overlap for certain once both have been heard this long after the later began.
 _OVERLAP_SECONDS = 0.05
 # A reply that is this short is over before the next spare has found its way to the slot.
@@ -92,6 +93,9 @@ class Lane:
     ended_at: float = -_FORGOTTEN_SECONDS
     last_priority: Priority = Priority.BATCH
     loaded_at: float = -_FORGOTTEN_SECONDS
+    # A stream was hung up on, and no reply has begun since. Now and then Ollama never frees such a slot.
+    may_be_wedged: bool = False
+    rests_until: float = 0
 
     @property
     def slots(self) -> int:
@@ -149,6 +153,8 @@ class Turn:
     lines: int = 0
     # 0 unless the reply is likely to reach its limit.
     expected_lines: int = 0
+    # How long it may write with nothing to be heard, as a whole answer or a tool call does.
+    silent_seconds: float = 0
     resumption: Callable[[], Resumption] = lambda: Resumption.STARTS_AGAIN
 
     @property
@@ -253,7 +259,7 @@ class Line:
         """A line of its reply has come."""
         if turn.spoke_at is None:
             self._start(turn, now)
-            turn.spoke_at, turn.is_loading = now, False
+            turn.spoke_at, turn.is_loading, turn.lane.may_be_wedged = now, False, False
         turn.heard_at, turn.lines = now, turn.lines + 1
 
     def step_back(self, turn: Turn, now: float, rest_seconds: float = 0) -> None:
@@ -280,6 +286,7 @@ class Line:
     def _take_out(self, turn: Turn, now: float, is_whole: bool) -> None:
         if turn in turn.lane.turns:
             turn.lane.turns.remove(turn)
+        turn.lane.may_be_wedged = not is_whole and (turn.lane.may_be_wedged or turn.spoke_at is not None)
         if turn.started_at is not None or is_whole:
             turn.client.habits.note_use(now - (turn.started_at or now), is_whole, now)
             turn.lane.ended_at, turn.lane.last_priority = now, turn.priority
@@ -298,7 +305,7 @@ class Line:
         claims: list[Turn] = []
         for lane in self.lanes.values():
             present = self._follow(lane, now)
-            claims += (head for head in lane.heads() if head.rests_until <= now)
+            claims += (head for head in lane.heads() if max(head.rests_until, lane.rests_until) <= now)
             claims += (
                 turn for turn in present if turn.stage is Stage.SENT and (turn.is_loading or not turn.started_at)
             )
@@ -446,6 +453,17 @@ class Line:
         turns = [turn for turn in lane.turns if turn.stage is not Stage.RECALLED]
         are_harmless = all(turn.is_harmless_to_stop and turn.yields < MOST_YIELDS_WITH_GAMES - 1 for turn in turns)
         return self._recall(turns if are_harmless else ())
+
+    def is_wedged(self, turn: Turn, now: float) -> bool:
+        """Whether it has been silent for far longer than its prompt takes, in a slot that may be lost."""
+        seconds = _WEDGED_SECONDS + 5 * turn.prompt_tokens * turn.lane.pace.reading_seconds + turn.silent_seconds
+        is_silent = turn.stage is Stage.SENT and turn.spoke_at is None and not turn.is_loading
+        return turn.lane.may_be_wedged and is_silent and now - (turn.started_at or now) > seconds
+
+    def empty(self, lane: Lane, now: float) -> list[Turn]:
+        """Ollama unloads a model, and so frees its slots, only once no request is waiting for it."""
+        lane.may_be_wedged, lane.rests_until = False, now + _STALLED_SECONDS
+        return self._recall([turn for turn in lane.turns if turn.spoke_at is None and turn.stage is not Stage.RECALLED])
 
     def make_way(self, request_ids: Collection[str], job_seconds: float | None, now: float) -> list[Turn]:
         """Recalls these for a job that takes this long, or with None for a game or a release, which never wait."""

@@ -24,7 +24,7 @@ def rivals_of(view: ModelView, yielding: Collection[str]) -> set[Model]:
 
 
 def seconds_saved_by_moving(view: ModelView, turn: Turn, seconds_so_far: float) -> float:
-    """For a reply that has made do with few layers: what it gains if it stops, and goes on as it would be placed now."""
+    """What a reply with few layers gains if it stops, and goes on as it would be placed now."""
     _as_if_idle(view, [each.id for each in turn.lane.turns])
     if not ((placement := view.running) and (sizing := view.sizing(placement.options))):
         return 0
