@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+90cc8eb
+version: 0.2.0+1f58357
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -4929,6 +4929,8 @@ class Hold(Stored):
     # The name of the game that it is for, and what that was measured to hold when this was made.
     program: str = ""
     taken_bytes: int = 0
+    # A job that was ordered through us starts once it has room. A game, or a job from anywhere else, is under way.
+    can_wait: bool = False
 
 
 class Cause(StrEnum):
@@ -10199,6 +10201,7 @@ class Claimed(Event):
     # The game's name, and what it has been measured to hold of that memory.
     program: str = ""
     taken_bytes: int | None = None
+    can_wait: bool = False
 
 
 @dataclass(frozen=True)
@@ -12357,7 +12360,7 @@ from gpu_scaler.core.steps.returns import due_back, follow_returns, owe_a_return
 from vram_estimator.units import format_size
 
 MAX_TENANTS = 64
-_USUAL_JOB_SECONDS = 20
+_USUAL_JOB_SECONDS, _STOPPING_SECONDS = 20, 0.5
 _FILLING, _OVERFILLED = "Another program is filling the GPU", "Another program has filled the GPU"
 WATCH_OWNER, LEAD_SECONDS = "the watch", 12
 # A program has finished starting once it has hardly grown for this long.
@@ -12426,6 +12429,7 @@ def on_claimed(view: MachineView, event: Claimed) -> Outcome:
         program=event.program,
         taken_bytes=taken_bytes,
         left_bytes=left_bytes,
+        can_wait=event.can_wait,
     )
     add_hold(ledger, owner, hold)
     is_news = event.size_bytes and not earlier
@@ -12455,7 +12459,7 @@ def interruptions(view: MachineView, moves_pins: bool) -> tuple[Interrupt, ...]:
     using = (owner for owner, hold in requests.items() if hold.kind is HoldKind.USE and is_leaving(hold))
     if short_bytes <= 0 or not (request_ids := frozenset([*loads, *using])):
         return ()
-    jobs = [hold for hold in programs.values() if hold.kind is HoldKind.JOB]
+    jobs = [hold for hold in programs.values() if hold.can_wait]
     seconds = (view.tenant_state(f"{job.place} {job.model}").job_seconds or _USUAL_JOB_SECONDS for job in jobs)
     return (Interrupt(request_ids, max(seconds) if len(jobs) == len(programs) else None),)
 
@@ -12468,7 +12472,9 @@ def _has_layers_on_the_gpu(view: MachineView, model: Occupant) -> bool:
 def on_room_wanted(view: MachineView, event: RoomWanted) -> Outcome:
     may_wait = view.valves.unload_idle_models and view.now < event.patient_until
     interrupts = interruptions(view, event.moves_pins)
-    if view.is_loading and may_wait:
+    # The model of a reply that is just stopping may be the one that should leave first.
+    is_stopping = bool(interrupts) and view.now - _latest_program_since(view) < _STOPPING_SECONDS
+    if may_wait and (view.is_loading or is_stopping):
         return Outcome((*interrupts, Wait()))
     if not (short_bytes := view.short_of_holds_bytes):
         return Outcome()
@@ -14808,7 +14814,7 @@ class Line:
         return self._recall([turn for turn in lane.turns if turn.spoke_at is None and turn.stage is not Stage.RECALLED])
 
     def make_way(self, request_ids: Collection[str], job_seconds: float | None, now: float) -> list[Turn]:
-        """Recalls these for a job that takes this long, or with None for a game or a release, which never wait."""
+        """Recalls these for a job that takes this long, or with None for a program that cannot wait, such as a game."""
 
         def should_yield(turn: Turn) -> bool:
             if turn.started_at is None:
@@ -18502,7 +18508,8 @@ class Turn:
                 await executor.look()
                 size_bytes = WHOLE_CARD_BYTES if everything else self._still_needed_bytes(await executor.view())
                 claim = Claimed(executor.request, HoldKind.JOB, size_bytes, tenant.purpose)
-                await executor.play(replace(claim, tenant=tenant.key, model=self._model))
+                can_wait = not self._was_ordered_elsewhere
+                await executor.play(replace(claim, tenant=tenant.key, model=self._model, can_wait=can_wait))
                 await executor.play(RoomWanted(executor.request, time.time() + PATIENCE_SECONDS))
                 if not executor.acts:
                     await executor.play(Released(executor.request))
@@ -19085,6 +19092,8 @@ class Standing:
             time.monotonic() - turn.waits_since - turn.planned_seconds if is_waiting else 0
         )
         self.place.leave(None if last_line is None else timing.prompt_seconds + timing.writing_seconds if timing else 0)
+        # It refers to the job, whose body would otherwise stay until the next collection of garbage.
+        turn.resumption = lambda: Resumption.IS_LOST
         record = Queued(max(0, seconds), turn.priority is Priority.PERSON, turn.yields)
         self._executor.server.journal.note(self._executor.request.model, record)
 '''
@@ -24955,5 +24964,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+90cc8eb")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+1f58357")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -82,13 +82,14 @@ def test_a_reply_that_made_way_for_a_release_moves_back_when_that_ends(serve, sc
     assert scripted.loads == [-1, 0, -1]
 
 
-def test_background_work_yields_to_an_image(scripted, pool, tmp_path):
+@pytest.mark.parametrize("headers", [BACKGROUND, {}], ids=["a batch", "a person"])
+def test_a_reply_yields_to_an_image_that_cannot_wait(scripted, pool, tmp_path, headers):
     with (
         ComfyUI(scripted.card, 3 * GIB) as generator,
         Serve(tmp_path / "home", scripted.url, scripted.card, tenants=f"comfyui={generator.url}") as serve,
     ):
         generator.reading_seconds = 3
-        asked = pool.submit(ask, serve, 1000, 1350, BACKGROUND, options={"num_predict": 4000})
+        asked = pool.submit(ask, serve, 1000, 1350, headers, options={"num_predict": 4000})
         wait_for(lambda: scripted.loaded)
         generator.order_in_its_own_page()
         wait_for(lambda: generator.drawn or generator.memory.refusals)

@@ -161,5 +161,7 @@ class Standing:
             time.monotonic() - turn.waits_since - turn.planned_seconds if is_waiting else 0
         )
         self.place.leave(None if last_line is None else timing.prompt_seconds + timing.writing_seconds if timing else 0)
+        # It refers to the job, whose body would otherwise stay until the next collection of garbage.
+        turn.resumption = lambda: Resumption.IS_LOST
         record = Queued(max(0, seconds), turn.priority is Priority.PERSON, turn.yields)
         self._executor.server.journal.note(self._executor.request.model, record)

@@ -175,7 +175,8 @@ class Turn:
                 await executor.look()
                 size_bytes = WHOLE_CARD_BYTES if everything else self._still_needed_bytes(await executor.view())
                 claim = Claimed(executor.request, HoldKind.JOB, size_bytes, tenant.purpose)
-                await executor.play(replace(claim, tenant=tenant.key, model=self._model))
+                can_wait = not self._was_ordered_elsewhere
+                await executor.play(replace(claim, tenant=tenant.key, model=self._model, can_wait=can_wait))
                 await executor.play(RoomWanted(executor.request, time.time() + PATIENCE_SECONDS))
                 if not executor.acts:
                     await executor.play(Released(executor.request))

@@ -466,7 +466,7 @@ class Line:
         return self._recall([turn for turn in lane.turns if turn.spoke_at is None and turn.stage is not Stage.RECALLED])
 
     def make_way(self, request_ids: Collection[str], job_seconds: float | None, now: float) -> list[Turn]:
-        """Recalls these for a job that takes this long, or with None for a game or a release, which never wait."""
+        """Recalls these for a job that takes this long, or with None for a program that cannot wait, such as a game."""
 
         def should_yield(turn: Turn) -> bool:
             if turn.started_at is None:

@@ -88,6 +88,8 @@ class Hold(Stored):
     # The name of the game that it is for, and what that was measured to hold when this was made.
     program: str = ""
     taken_bytes: int = 0
+    # A job that was ordered through us starts once it has room. A game, or a job from anywhere else, is under way.
+    can_wait: bool = False
 
 
 class Cause(StrEnum):

@@ -169,6 +169,7 @@ class Claimed(Event):
     # The game's name, and what it has been measured to hold of that memory.
     program: str = ""
     taken_bytes: int | None = None
+    can_wait: bool = False
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ from gpu_scaler.core.steps.returns import due_back, follow_returns, owe_a_return
 from vram_estimator.units import format_size
 
 MAX_TENANTS = 64
-_USUAL_JOB_SECONDS = 20
+_USUAL_JOB_SECONDS, _STOPPING_SECONDS = 20, 0.5
 _FILLING, _OVERFILLED = "Another program is filling the GPU", "Another program has filled the GPU"
 WATCH_OWNER, LEAD_SECONDS = "the watch", 12
 # A program has finished starting once it has hardly grown for this long.
@@ -123,6 +123,7 @@ def on_claimed(view: MachineView, event: Claimed) -> Outcome:
         program=event.program,
         taken_bytes=taken_bytes,
         left_bytes=left_bytes,
+        can_wait=event.can_wait,
     )
     add_hold(ledger, owner, hold)
     is_news = event.size_bytes and not earlier
@@ -152,7 +153,7 @@ def interruptions(view: MachineView, moves_pins: bool) -> tuple[Interrupt, ...]:
     using = (owner for owner, hold in requests.items() if hold.kind is HoldKind.USE and is_leaving(hold))
     if short_bytes <= 0 or not (request_ids := frozenset([*loads, *using])):
         return ()
-    jobs = [hold for hold in programs.values() if hold.kind is HoldKind.JOB]
+    jobs = [hold for hold in programs.values() if hold.can_wait]
     seconds = (view.tenant_state(f"{job.place} {job.model}").job_seconds or _USUAL_JOB_SECONDS for job in jobs)
     return (Interrupt(request_ids, max(seconds) if len(jobs) == len(programs) else None),)
 
@@ -165,7 +166,9 @@ def _has_layers_on_the_gpu(view: MachineView, model: Occupant) -> bool:
 def on_room_wanted(view: MachineView, event: RoomWanted) -> Outcome:
     may_wait = view.valves.unload_idle_models and view.now < event.patient_until
     interrupts = interruptions(view, event.moves_pins)
-    if view.is_loading and may_wait:
+    # The model of a reply that is just stopping may be the one that should leave first.
+    is_stopping = bool(interrupts) and view.now - _latest_program_since(view) < _STOPPING_SECONDS
+    if may_wait and (view.is_loading or is_stopping):
         return Outcome((*interrupts, Wait()))
     if not (short_bytes := view.short_of_holds_bytes):
         return Outcome()
