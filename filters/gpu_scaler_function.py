@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+1f58357
+version: 0.2.0+fed22bc
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -19105,6 +19105,7 @@ import asyncio
 import hashlib
 import time
 import uuid
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import replace
@@ -19171,6 +19172,8 @@ class Job:
         self, valves: AdminValves, server: Server, shared: Shared, payload: Mapping[str, Any], origin: Origin
     ) -> None:
         self._valves, self._shared, self._origin, self._asked = valves, shared, origin, Asked(payload, origin, shared)
+        # Its placer and guard refer to each other, and would keep a large body until garbage is next collected.
+        weakref.finalize(self, setattr, self._asked, "payload", {})
         body = RequestBody.model_validate(payload)
         options = {**(body.options or {}), **(origin.borrowed or {})}
         self._request = Request(
@@ -24964,5 +24967,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+1f58357")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+fed22bc")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -14,7 +14,7 @@ from rig.programs import ComfyUI
 from rig.scripted import MODEL, Fault, counted
 from rig.serve import STEAM, Serve, playing
 
-BACKGROUND = {"X-GPU-Scaler-Priority": " Background", "User-Agent": "batch"}
+BACKGROUND = {"X-GPU-Scaler-Priority": "Background", "User-Agent": "batch"}
 
 
 @pytest.fixture

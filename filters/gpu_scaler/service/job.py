@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import time
 import uuid
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import replace
@@ -70,6 +71,8 @@ class Job:
         self, valves: AdminValves, server: Server, shared: Shared, payload: Mapping[str, Any], origin: Origin
     ) -> None:
         self._valves, self._shared, self._origin, self._asked = valves, shared, origin, Asked(payload, origin, shared)
+        # Its placer and guard refer to each other, and would keep a large body until garbage is next collected.
+        weakref.finalize(self, setattr, self._asked, "payload", {})
         body = RequestBody.model_validate(payload)
         options = {**(body.options or {}), **(origin.borrowed or {})}
         self._request = Request(
