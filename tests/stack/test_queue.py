@@ -62,14 +62,16 @@ async def loop(crowd, client, model, tokens, is_over):
 async def test_two_agents_in_a_loop_keep_a_person_from_another_model_only_for_the_running_turn(start, sensor):
     ollama, serve = start(LARGE, MEDIUM, sensor=sensor)
     async with Crowd(serve.url) as crowd:
+        # A model's first plan takes as long as several turns on this fast card.
+        await crowd.ask("somebody", LARGE, 1)
         agents = [loop(crowd, name, MEDIUM, 200, lambda: crowd.ended("person")) for name in ("one", "two")]
         agents = asyncio.gather(*agents)
         await crowd.until(lambda: crowd.ended("one") and crowd.ended("two"))
         person = await crowd.ask("person", LARGE, 5)
-        assert ollama.loads[:2] == [-1, -1] and person.is_whole
+        assert ollama.loads[:3] == [-1] * 3 and person.is_whole
         await agents
     assert sum(crowd.ended(name, person.sent_at, person.first_at) for name in ("one", "two")) <= 1
-    assert all_whole(crowd.asked) and len(ollama.loads) <= 3
+    assert all_whole(crowd.asked) and len(ollama.loads) <= 4
 
 
 @pytest.mark.parametrize("at_once", [True, False])

@@ -328,7 +328,7 @@ class Line:
             if rivals:
                 closed.add(turn.lane.model)
         for turn in claims:
-            if turn.lane.model in closed or turn.is_loading or turn.stage is Stage.RECALLED:
+            if turn.lane.model in closed or turn.stage is Stage.RECALLED:
                 continue
             moves.recalled.extend(self._clear_a_slot_for(turn, now))
             if turn.stage is Stage.WAITING and self._has_room_for(turn, now):
