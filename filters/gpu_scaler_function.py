@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+fed22bc
+version: 0.2.0+9bd2150
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -432,12 +432,10 @@ class Card:
     free_bytes: int
     # Windows moves what does not fit into shared memory, where it is slow, instead of failing.
     spills: bool = False
-    rocm: bool = False
-
-    @property
-    def hides_other_programs(self) -> bool:
-        """On Windows and under ROCm, the free memory that a program is told of leaves out games and the desktop."""
-        return self.spills or self.rocm
+    # The free memory that a program is told of leaves out games and the desktop, as on Windows and under ROCm.
+    hides_other_programs: bool = False
+    # Unified memory, where a layer that moves to the CPU frees nothing.
+    is_the_ram: bool = False
 
     @property
     def brim_percent(self) -> float:
@@ -468,6 +466,10 @@ class Card:
 
 
 Reading = tuple[Card, ...]
+
+
+def is_the_ram(reading: Reading | None) -> bool:
+    return any(card.is_the_ram for card in reading or ())
 
 
 def noise_bytes(reading: Reading) -> int:
@@ -5261,6 +5263,25 @@ class TenantState(Stored):
     emptied_left_bytes: int = 0
 
 
+class SensorTrial(Stored):
+    """A load, with which the sensor is to be compared once it has had the time to show it."""
+
+    due_at: float
+    # What /api/ps listed for all models together afterwards, and the least that they hold if that is right.
+    listed_bytes: int
+    least_used_bytes: int
+    # The bounds of what may be free. None if something else may have moved during the load.
+    free_bytes: tuple[int, int] | None
+
+
+class SensorRecord(Stored):
+    trial: SensorTrial | None = None
+    # How many loads in a row it has disagreed with, and the latest in words.
+    disagreements: int = 0
+    words: str = ""
+    set_aside: Backoff = Backoff()
+
+
 class Ledger(Stored):
     """The cards that one sensor reads, and everything that lives on them."""
 
@@ -5284,6 +5305,7 @@ class Ledger(Stored):
     # How far a worker's clock was found to lag behind the stored times, and when that was last seen.
     clock_lag_seconds: float = 0
     clock_lagged_at: float = 0
+    sensor: SensorRecord = SensorRecord()
 
 
 class ConversationState(Document):
@@ -5458,6 +5480,8 @@ class Observation:
     # A listing is an earlier one, since its Ollama must not be asked while it loads a model.
     has_an_old_listing: bool = False
     reading: Reading | None = None
+    # How old the figures of a reading may be.
+    lag_seconds: float = 0
     # With no reading: the card's size as the admin gave it.
     vram_bytes: int = 0
     # None until a step asks for it, since it takes calls that most requests can do without.
@@ -7484,7 +7508,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gpu_scaler.core.errors import FailureKind
-from gpu_scaler.core.memory.cards import Card, Memory
+from gpu_scaler.core.memory.cards import Card, Memory, is_the_ram
 from gpu_scaler.core.memory.model import RunnerOptions, Sizing
 from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, WAVER_BYTES
 from gpu_scaler.core.settings.valves import AdminValves
@@ -7822,6 +7846,12 @@ class Situation:
         return _LIFTED_PERCENT if self.lacks_ram else self.valves.scaling_start
 
     @property
+    def is_in_ram_anyway(self) -> bool:
+        """On unified memory, fewer layers help only against a failure, since the GPU may use only part of the RAM."""
+        has_failed = self.setback or any(demand.lesson for demand in self.state.demands.values())
+        return is_the_ram(self.view.observation.reading) and not has_failed
+
+    @property
     def has_several_cards(self) -> bool:
         return sum(self.state.cards_used.get(card.id, True) for card in self.view.observation.reading or ()) > 1
 
@@ -8002,6 +8032,12 @@ def _is_not_under_pressure(situation: Situation, plan: Plan) -> bool:
     return memory.used_percent <= valves.tolerated_percent and not (is_squeezed or is_filled)
 
 
+def _moves_no_layer_in_vain(situation: Situation, plan: Plan) -> bool:
+    if plan.is_unchanged or not situation.is_in_ram_anyway:
+        return True
+    return situation.is_as_asked(plan) and plan.layers >= min(situation.allowed_layers, situation.unchanged.layers)
+
+
 def _can_start(situation: Situation, plan: Plan) -> bool:
     """llama-server's own fit computes on the card even with no layer there, and fails if it has no room for that."""
     if not (plan.way is Way.OWN_FIT and situation.has_a_reading and plan.sizing and plan.memory):
@@ -8139,6 +8175,7 @@ LESSON_WORDS = "This model ran out of GPU memory earlier"
 LIMITS = (
     Constraint(_keeps_to_the_ceiling, "num_gpu is {s.ceiling}", Cause.USER),
     Constraint(_can_mend_the_failure, "It would fail as before", Cause.FAILURE),
+    Constraint(_moves_no_layer_in_vain, "A layer on the CPU frees nothing, since the GPU's memory is the RAM"),
     Constraint(_fits_beside_the_holds, "GPU memory is set aside for {s.waiting_for}"),
     Constraint(_is_not_under_pressure, "GPU memory is {s.memory.used_percent:.0f}% full"),
     Constraint(_steps_down, "GPU memory was full"),
@@ -8710,22 +8747,41 @@ from typing import NamedTuple
 from vram_estimator.units import GIB, InputError
 
 # Each card's name, then the GiB and the GB/s of each of its variants, the most usual first.
+# Where one name is sold with several speeds of memory, the usual lower one is given.
 _CARDS = """
-1060 6/192 3/192; 1070 8/256; 1070 ti 8/256; 1080 8/320; 1080 ti 11/484; 1650 4/128; 1660 6/192; 1660 super 6/336;
-1660 ti 6/288; 2060 6/336 12/336; 2060 super 8/448; 2070 8/448; 2070 super 8/448; 2080 8/448; 2080 super 8/496;
-2080 ti 11/616; 3050 8/224 6/168; 3060 12/360 8/240; 3060 ti 8/448; 3070 8/448; 3070 ti 8/608; 3080 10/760 12/912;
-3080 ti 12/912; 3090 24/936; 3090 ti 24/1008; 4060 8/272; 4060 ti 16/288 8/288; 4070 12/504; 4070 super 12/504;
-4070 ti 12/504; 4070 ti super 16/672; 4080 16/717; 4080 super 16/736; 4090 24/1008; 5050 8/320; 5060 8/448;
-5060 ti 16/448 8/448; 5070 12/672; 5070 ti 16/896; 5080 16/960; 5090 32/1792; 3050 laptop 4/192; 3060 laptop 6/336;
-3070 laptop 8/448; 3080 laptop 16/448 8/448; 4050 laptop 6/192; 4060 laptop 8/256; 4070 laptop 8/256;
-4080 laptop 12/432; 4090 laptop 16/576; 5050 laptop 8/384; 5060 laptop 8/384; 5070 laptop 8/384; 5070 ti laptop 12/672;
-5080 laptop 16/896; 5090 laptop 24/896; a2000 12/288 6/288; a4000 16/448; a5000 24/768; a6000 48/768; 4000 ada 20/360;
-6000 ada 48/960; pro 6000 96/1792; t4 16/320; p40 24/346; v100 32/900 16/900; l4 24/300; l40s 48/864; a10 24/600;
-a100 80/1935 40/1555; h100 80/3350; h200 141/4800; 6600 8/224; 6600 xt 8/256; 6700 xt 12/384; 6750 xt 12/432;
-6800 16/512; 6800 xt 16/512; 6900 xt 16/512; 6950 xt 16/576; 7600 8/288; 7600 xt 16/288; 7700 xt 12/432; 7800 xt 16/624;
-7900 gre 16/576; 7900 xt 20/800; 7900 xtx 24/960; 9060 xt 16/320 8/320; 9070 16/640; 9070 xt 16/640; r9700 32/640;
-a770 16/560 8/512; b580 12/456; 2070 max q 8/384; a1000 8/192; 4000 sff ada 20/280; pro 3000 laptop 12/672;
-h100 pcie 80/2000; w7800 32/576
+1050 ti 4/112; 1060 6/192 3/192 5/160; 1070 8/256; 1070 ti 8/256; 1080 8/320; 1080 ti 11/484; 1650 4/128;
+1650 super 4/192; 1660 6/192; 1660 super 6/336; 1660 ti 6/288; 2060 6/336 12/336; 2060 super 8/448; 2070 8/448;
+2070 super 8/448; 2080 8/448; 2080 super 8/496; 2080 ti 11/616; 3050 8/224 6/168; 3060 12/360 8/240; 3060 ti 8/448;
+3070 8/448; 3070 ti 8/608; 3080 10/760 12/912; 3080 ti 12/912; 3090 24/936; 3090 ti 24/1008; 4060 8/272;
+4060 ti 16/288 8/288; 4070 12/504; 4070 super 12/504; 4070 ti 12/504; 4070 ti super 16/672; 4080 16/717;
+4080 super 16/736; 4090 24/1008; 5050 8/320; 5060 8/448; 5060 ti 16/448 8/448; 5070 12/672; 5070 ti 16/896; 5080 16/960;
+5090 32/1792 24/1344;
+
+1060 laptop 6/192; 1070 laptop 8/256; 1080 laptop 8/320; 1650 laptop 4/128; 1650 ti laptop 4/160; 1660 ti laptop 6/288;
+2050 laptop 4/96; 2060 laptop 6/264; 2070 laptop 8/384; 2070 super laptop 8/352; 2080 laptop 8/384;
+2080 super laptop 8/352; 3050 laptop 4/192 6/132; 3050 ti laptop 4/176; 3060 laptop 6/336; 3070 laptop 8/448;
+3070 ti laptop 8/448; 3080 laptop 16/448 8/448; 3080 ti laptop 16/512; 4050 laptop 6/192; 4060 laptop 8/256;
+4070 laptop 8/256; 4080 laptop 12/432; 4090 laptop 16/576; 5050 laptop 8/384; 5060 laptop 8/384; 5070 laptop 8/384;
+5070 ti laptop 12/672; 5080 laptop 16/896; 5090 laptop 24/896; pro 3000 laptop 12/672;
+
+titan rtx 24/672; quadro 4000 8/416; quadro 5000 16/448; quadro 6000 24/672; quadro 8000 48/672; a1000 8/192;
+a2000 12/288 6/288; a4000 16/448; a4500 20/640; a5000 24/768; a5500 24/768; a6000 48/768; 2000 ada 16/224;
+4000 ada 20/360; 4000 sff ada 20/280; 4500 ada 24/432; 5000 ada 32/576; 6000 ada 48/960; pro 2000 16/288;
+pro 4000 24/672; pro 4000 sff 24/432; pro 4500 32/896; pro 5000 48/1344; pro 6000 96/1792; pro 6000 server 96/1597;
+p4 8/192; p40 24/346; p100 16/732 12/549; v100 32/900 16/900; t4 16/320; a2 16/200; a10 24/600; a30 24/933; a40 48/696;
+a100 80/1935 40/1555; l4 24/300; l40 48/864; l40s 48/864; h100 80/3350 94/3900; h100 pcie 80/2000; h200 141/4800;
+gb10 128/273;
+
+rx 570 4/224 8/224; rx 580 8/256; rx 590 8/256; vega 56 8/410; vega 64 8/484; radeon vii 16/1024; 5500 xt 8/224 4/224;
+5600 xt 6/288; 5700 8/448; 5700 xt 8/448; 6400 4/128; 6500 xt 4/144; 6600 8/224; 6600 xt 8/256; 6650 xt 8/280;
+6700 10/320; 6700 xt 12/384; 6750 xt 12/432; 6800 16/512; 6800 xt 16/512; 6900 xt 16/512; 6950 xt 16/576; 7600 8/288;
+7600 xt 16/288; 7700 xt 12/432; 7800 xt 16/624; 7900 gre 16/576; 7900 xt 20/800; 7900 xtx 24/960; 9060 8/288;
+9060 xt 16/320 8/320; 9070 16/640; 9070 gre 12/432; 9070 xt 16/640; 6600 laptop 8/224; 6700 laptop 10/320 8/224;
+6800 laptop 12/384 8/256; 7600 laptop 8/256; 7600 xt laptop 8/288; 7700 laptop 8/288; 8060 laptop 128/256; w6800 32/512;
+w7800 32/576 48/864; w7900 48/864; r9700 32/640; mi50 16/1024 32/1024; mi60 32/1024; mi100 32/1200; mi210 64/1600;
+
+arc a40 6/192; a310 4/124; a380 6/186; a580 8/512; a750 8/512; a770 16/512 8/512; b570 10/380; b580 12/456;
+b50 16/224; b60 24/456
 """
 _VARIANT_WORDS = ("ti", "super", "xt", "xtx", "gre", "ada", "laptop")
 _MOST_BYTES_PER_SECOND = 1e14
@@ -8751,7 +8807,9 @@ _LISTED = _listed_cards()
 
 def rated_card(name: str, size_bytes: int = 0) -> RatedCard | None:
     """As people or drivers name it: `rtx3060ti`, `RTX 4060 Ti 8GB`, `NVIDIA GeForce RTX 4070 Laptop GPU`."""
-    text = name[:200].lower().replace("mobile", "laptop")
+    text = name[:200].lower()
+    # The Max-Q of an RTX PRO 6000 is a desktop card.
+    text = re.sub(r"mobile|embedded|(?<!blackwell )max.q|(?:(?<=\d{4})m|(?<=[678]\d{3})s)\b", " laptop ", text)
     if stated := re.search(r"(?<![a-z\d])(\d{1,3}) ?gi?b?\b", text):
         text, size_bytes = text.replace(stated[0], " "), int(stated[1]) * GIB
     words = set(re.findall(r"[a-z]+\d+s?\b|\d+|[a-z]+", re.sub(r"([rg]tx|rx)(?=\d)", r"\1 ", text)))
@@ -8802,8 +8860,8 @@ from vram_estimator.towers import Tower
 
 # The share of its rated bandwidth that is reached.
 _GPU_SHARE, _RAM_SHARE = 0.9, 0.6
-# Choosing experts takes further kernels, so such a block counts as this many.
-_EXPERT_BLOCK_STEPS = 3
+# A block whose experts lie in RAM hands its work to the CPU and back, and so counts as this many.
+_SPLIT_BLOCK_STEPS = 3
 # A prompt is read this many times faster than a reply is written.
 GPU_READING_SPEED_UP, CPU_READING_SPEED_UP = 45, 5
 # With any layer on the GPU, the weights in RAM are copied to it for each batch of a prompt.
@@ -8909,7 +8967,7 @@ def traffic_of(pricing: Pricing, layers: int, filled_tokens: int = 0, moves_expe
             ram_bytes, ram_weights_bytes = ram_bytes + dense_bytes + cache_bytes, ram_weights_bytes + dense_bytes
         else:
             gpu_bytes += dense_bytes + cache_bytes
-            steps += _EXPERT_BLOCK_STEPS if block.experts else 1
+            steps += _SPLIT_BLOCK_STEPS if experts_in_ram_bytes else 1
     return Traffic(gpu_bytes, ram_bytes, steps, ram_weights_bytes)
 
 
@@ -9281,6 +9339,9 @@ def choose(situation: Situation) -> Choice:
     weighed = [Weighed(situation.unchanged, objection, 0 if stays else seconds_of(situation, situation.unchanged))]
     if not is_settled:
         weighed += [_weighed(situation, plan) for plan in candidates(situation, partial(_is_possible, situation))]
+    if situation.is_in_ram_anyway and all(each.objection for each in weighed):
+        # Neither an unload nor a shorter context helps, and there is no CPU to retreat to.
+        situation.must_change, weighed[0] = False, weighed[0]._replace(objection=None)
     return Choice(situation, weighed)
 '''
 
@@ -10720,6 +10781,71 @@ def _learn_a_rate(view: ModelView, traffic: Traffic, token_seconds: float) -> No
         server.ram_slowness = averaged(server.ram_slowness, ram_seconds / USUAL_SPEEDS.ram_seconds(traffic))
 '''
 
+SOURCES["gpu_scaler.core.steps.trust"] = r'''
+"""A wrong reading does more harm than none, so each load puts the sensor to the test of Ollama's own figure.
+
+A sensor that shows far less in use than the models alone hold is set aside at once. One whose change during a load is
+far off may have seen another program come or go, so that takes several loads in a row. It gets another chance later.
+"""
+
+from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, growth_in
+from gpu_scaler.core.state.ledger import Backoff, SensorTrial
+from gpu_scaler.core.state.view import MachineView
+from vram_estimator.units import MIB, format_size
+
+# /api/ps can be 50% too high, and leaves out the driver's context. A smaller load is lost in a desktop's wavering.
+_LEAST_SHARE, _MOST_SHARE, _LEAST_LOAD_BYTES = 0.4, 1.5, 512 * MIB
+_MOST_DISAGREEMENTS, _SET_ASIDE_SECONDS = 3, 3600
+
+
+def _listed_bytes(view: MachineView) -> int:
+    return sum(row.vram_bytes for rows in view.observation.listings.values() for row in rows)
+
+
+def begin_trial(view: MachineView, sizes_bytes: tuple[int, int], taken_bytes: int | None) -> None:
+    """The load's size by /api/ps and by the estimate, and by the sensor if nothing else is known to have moved."""
+    if not (reading := view.observation.reading) or min(sizes_bytes) < _LEAST_LOAD_BYTES:
+        return
+    least_bytes, most_bytes = int(min(sizes_bytes) * _LEAST_SHARE), int(max(sizes_bytes) * _MOST_SHARE)
+    free_bytes = None
+    is_growing = any(growth_in(view.ledger.series.get(card.id, ()), view.now).step_bytes for card in reading)
+    if taken_bytes is not None and not is_growing:
+        before_bytes = view.free_bytes + taken_bytes
+        free_bytes = (before_bytes - most_bytes - CALM_RANGE_BYTES * len(reading), before_bytes - least_bytes)
+    view.ledger.sensor.trial = SensorTrial(
+        due_at=view.observation.at + view.observation.lag_seconds,
+        listed_bytes=_listed_bytes(view),
+        least_used_bytes=least_bytes,
+        free_bytes=free_bytes,
+    )
+
+
+def judge_the_sensor(view: MachineView) -> None:
+    record, seen = view.ledger.sensor, view.observation
+    if not ((trial := record.trial) and seen.reading and seen.at >= trial.due_at):
+        return
+    record.trial = None
+    # The reading of a card that spills stops at full.
+    is_at_the_brim = any(card.spills and card.is_overflowing for card in seen.reading)
+    if _listed_bytes(view) != trial.listed_bytes or is_at_the_brim or view.is_loading:
+        return
+    used_bytes = sum(card.total_bytes for card in seen.reading) - view.free_bytes
+    if used_bytes < trial.least_used_bytes:
+        record.disagreements = _MOST_DISAGREEMENTS
+        record.words = (
+            f"it showed {format_size(used_bytes)} in use while Ollama's models held {format_size(trial.listed_bytes)}"
+        )
+    elif not trial.free_bytes:
+        return
+    elif trial.free_bytes[0] <= view.free_bytes <= trial.free_bytes[1]:
+        record.disagreements, record.set_aside = 0, Backoff()
+    else:
+        record.disagreements += 1
+        record.words = f"it disagreed with Ollama on the size of {record.disagreements} loads in a row"
+    if record.disagreements >= _MOST_DISAGREEMENTS:
+        record.set_aside.strike(view.now, _SET_ASIDE_SECONDS)
+'''
+
 SOURCES["gpu_scaler.core.steps.measure"] = r'''
 """What a load turned out to be, and what is learned from it and from its replies.
 
@@ -10748,6 +10874,7 @@ from gpu_scaler.core.state.view import ModelView
 from gpu_scaler.core.steps.events import Finished, FirstToken, Measurement, Outcome
 from gpu_scaler.core.steps.learn import on_timed_reply
 from gpu_scaler.core.steps.records import Settled, Taught
+from gpu_scaler.core.steps.trust import begin_trial
 from vram_estimator.listing import Clues, Load
 
 _NO_STAY_SECONDS = 900
@@ -10870,6 +10997,8 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
         if placement.is_partial or room_bytes > state.tight_room_bytes + WAVER_BYTES:
             state.tight_room_bytes = room_bytes if placement.is_partial else 0
     if sizing and (reading := view.reading):
+        taken = _taken_bytes(view, placement)
+        begin_trial(view, (resident.vram_bytes, load.gpu_bytes), sum(taken) if taken else None)
         _note_footprint(view, placement, sizing, reading, measurement)
     if placement.num_gpu is None and placement.neighbour_bytes:
         # Whether Ollama pushed out more than this model's own size to load it.
@@ -12310,7 +12439,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from gpu_scaler.core.memory.cards import Card, noise_bytes
+from gpu_scaler.core.memory.cards import Card, is_the_ram, noise_bytes
 from gpu_scaler.core.memory.series import (
     CALM_RANGE_BYTES,
     LATELY_SECONDS,
@@ -12439,9 +12568,10 @@ def on_claimed(view: MachineView, event: Claimed) -> Outcome:
 def interruptions(view: MachineView, moves_pins: bool) -> tuple[Interrupt, ...]:
     """For the requests that keep a program from its memory, where the idle models cannot make enough room.
 
-    A load that began after the program came has been planned around it.
+    A load that began after the program came has been planned around it. On unified memory, a reply could go nowhere.
     """
-    if not (view.valves.unload_idle_models and (programs := view.waiting_programs())):
+    programs = view.waiting_programs()
+    if not (view.valves.unload_idle_models and programs) or is_the_ram(view.observation.reading):
         return ()
     movable = [model for model in view.models() if model.most_bytes and (moves_pins or not model.is_pinned)]
     came_at, requests = max(hold.since for hold in programs.values()), holds_of(view.ledger, *OF_A_REQUEST)
@@ -12735,6 +12865,7 @@ from gpu_scaler.core.steps.preempt import (
 from gpu_scaler.core.steps.records import Audience, Decided, Noted, Record, server_concerned
 from gpu_scaler.core.steps.recover import on_failed
 from gpu_scaler.core.steps.tell import on_explained, on_truncated
+from gpu_scaler.core.steps.trust import judge_the_sensor
 
 MAX_NOTES = 20
 # In place of a model's name, for what concerns them all.
@@ -12752,6 +12883,7 @@ def step(ledger: Ledger, observation: Observation, event: Event, now: float) -> 
     view = (ModelView if request.model else MachineView)(ledger, observation, request, now)
     loads = other_loads(view) if isinstance(event, Requested | Watched | RoomWanted | Reported) else []
     outcome = _dispatch(view, event)
+    judge_the_sensor(view)
     ended = (order_ended(hold, min(now, hold.until)) for owner, hold in orders.items() if owner not in ledger.holds)
     return replace(outcome, records=(*loads, *ended, *(record for record in outcome.records if _note(view, record))))
 
@@ -13362,6 +13494,9 @@ _METRICS = {
     "nvidia_smi_index": ("index", 1),
     "nvidia_smi_gpu_info": ("info", 1),
     "nvidia_smi_mig_mode_current": ("mig_mode", 1),
+    "gpu_memory_total_MiB": ("total", MIB),
+    "gpu_memory_used_MiB": ("used", MIB),
+    "gpu_memory_free_MiB": ("free", MIB),
     "node_drm_card_info": ("info", 1),
     "node_drm_memory_gtt_size_bytes": ("gtt", 1),
     "node_drm_memory_vram_size_bytes": ("total", 1),
@@ -13430,11 +13565,13 @@ def cards_on_page(page: str) -> list[Card]:
 
     if not any(map(_has_memory, figures.values())):
         raise SensorError(
-            "the exporter's page has no GPU memory metrics of dcgm-exporter, nvidia_gpu_exporter, "
+            "the exporter's page has no GPU memory metrics of dcgm-exporter, nvidia_gpu_exporter, nvitop-exporter "
             "or node_exporter (which needs --collector.drm)"
         )
     cards = [found for name in figures if (found := _exported_card(name, figures[name], labels[name]))]
-    if any(card.rocm for card in cards):
+    split = {card.index.partition(":")[0] for card in cards if card.is_mig_instance}
+    cards = [card for card in cards if card.index not in split]
+    if any("card" in each for each in labels.values()):
         cards = without_carve_outs(cards)
     if not cards:
         raise SensorError("the exporter shows only integrated GPUs, or the sum of a card's MIG instances")
@@ -13455,35 +13592,180 @@ def _exported_card(name: str, figures: dict[str, int], labels: dict[str, str]) -
         return None
     total = figures.get("total") or sum(figures.get(figure, 0) for figure in ("used", "free", "reserved"))
     # Only node_exporter has this label, and it reads only AMD's driver.
-    rocm = "card" in labels
-    if not total or (rocm and looks_integrated(total, figures.get("gtt", 0), labels.get("memory_vendor", ""))):
+    is_amds = "card" in labels
+    if not total or (is_amds and looks_integrated(total, figures.get("gtt", 0), labels.get("memory_vendor", ""))):
         return None
     free = figures["free"] if "free" in figures else total - figures["used"]
-    model = labels.get("modelName") or labels.get("name") or "GPU"
+    model = labels.get("modelName") or labels.get("name") or labels.get("devicename") or "GPU"
     spills = labels.get("driver_model_current") == "WDDM"
-    return Card(name, _index_of(name, figures, labels), model[:60], total, min(total, max(0, free)), spills, rocm)
+    index, free = _index_of(name, figures, labels), min(total, max(0, free))
+    return Card(name, index, model[:60], total, free, spills, hides_other_programs=spills or is_amds)
+'''
+
+SOURCES["gpu_scaler.sensors.sensor"] = r'''
+"""What every sensor of this machine's cards does. Its calls block."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+import psutil
+
+from gpu_scaler.core.memory.cards import Card
+
+# For the processes that are known by another name than their program's.
+Names = Mapping[int, str]
+
+
+class Sensor:
+    def read(self) -> list[Card]:
+        """No cards where its driver is missing. Raises SensorError where that is broken."""
+        raise NotImplementedError
+
+    def programs(self, names: Names) -> Mapping[str, Mapping[str, int]]:
+        """By the id of a card that was last read, what each program holds there, as far as that is known."""
+        return {}
+
+    def close(self) -> None:
+        """Lets go of the driver until the next reading."""
+
+
+def by_program(held: Iterable[tuple[str, int, int]], names: Names) -> dict[str, Counter[str]]:
+    """From a card's id, a process's id and bytes. A process that has ended or keeps its name secret is left out."""
+    found: dict[str, Counter[str]] = {}
+    for card, pid, size_bytes in held:
+        with suppress(psutil.Error):
+            if size_bytes and (name := names.get(pid) or psutil.Process(pid).name()):
+                found.setdefault(card, Counter())[name] += size_bytes
+    return found
+'''
+
+SOURCES["gpu_scaler.sensors.drm"] = r'''
+"""What the drivers of Linux's DRM have in common: the cards' folders, their names, and memory by process."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from gpu_scaler.sensors.sensor import Names, Sensor, by_program
+
+_PCI_LISTS = ("usr/share/hwdata/pci.ids", "usr/share/misc/pci.ids")
+# A driver may give several figures for one region. The first of these is the nearest to what lies on the card.
+_FIGURES = ("resident", "memory", "total")
+_ON_THE_CARD = re.compile(r"drm-(resident|memory|total)-((?:vram|local)\d*)")
+_UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20}
+
+
+def text_of(file: Path) -> str:
+    """Empty for a file that is missing or may not be read."""
+    with suppress(OSError):
+        return file.read_text(errors="replace").strip()
+    return ""
+
+
+def number_in(file: Path) -> int:
+    return int(text_of(file) or "0", 0)
+
+
+@cache
+def name_in_the_pci_list(root: Path, vendor: int, device: int) -> str:
+    """The list names the chip, and the product in brackets."""
+    listed = "\n".join(text_of(root / place) for place in _PCI_LISTS)
+    found = re.search(rf"(?m)^{vendor:04x} .*\n(?:[\t#].*\n)*?\t{device:04x} +(?:.*\[(.*)\]|(.*))", listed)
+    return found[1] or found[2] if found else ""
+
+
+class DrmSensor(Sensor):
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root = root
+
+    def _devices(self, vendor_file: str) -> dict[str, Path]:
+        """By a name such as card0, those that have this file. A connector, such as card0-DP-1, is no card."""
+        folders = (file.parent for file in sorted(self._root.glob(f"sys/class/drm/card*/device/{vendor_file}")))
+        return {folder.parent.name: folder for folder in folders if re.fullmatch(r"card\d+", folder.parent.name)}
+
+    def _programs_on(self, devices: Mapping[str, Path], names: Names) -> Mapping[str, Mapping[str, int]]:
+        """A client counts once, however many descriptors and processes share it."""
+        cards = {folder.resolve().name: card for card, folder in devices.items()}
+        clients: dict[tuple[str, str], tuple[str, int, int]] = {}
+        for pid, fields in _open_cards(self._root / "proc") if cards else ():
+            if card := cards.get(fields.get("drm-pdev", "")):
+                clients.setdefault((card, fields.get("drm-client-id", "")), (card, pid, _held_bytes(fields)))
+        return by_program(clients.values(), names)
+
+
+def _open_cards(proc: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """Another user's process shows nothing, and any may end or close a file meanwhile."""
+    for pid in sorted(int(folder.name) for folder in proc.glob("[0-9]*")):
+        descriptors: list[Path] = []
+        with suppress(OSError):
+            descriptors = list((proc / f"{pid}/fd").iterdir())
+        for descriptor in descriptors:
+            with suppress(OSError):
+                if descriptor.readlink().parent == Path("/dev/dri"):
+                    yield (
+                        pid,
+                        dict(re.findall(r"(?m)^([^:\s]+):\s*(.*)", text_of(proc / f"{pid}/fdinfo/{descriptor.name}"))),
+                    )
+
+
+def _held_bytes(fields: Mapping[str, str]) -> int:
+    regions: dict[str, dict[str, int]] = {}
+    for name, text in fields.items():
+        if (key := _ON_THE_CARD.fullmatch(name)) and (size := re.fullmatch(r"(\d+) *(KiB|MiB|)", text.strip())):
+            regions.setdefault(key[2], {})[key[1]] = int(size[1]) * _UNITS[size[2]]
+    return sum(sizes[min(sizes, key=_FIGURES.index)] for sizes in regions.values())
+'''
+
+SOURCES["gpu_scaler.sensors.ram"] = r'''
+"""Unified memory, for which the system's free RAM is the reading."""
+
+import platform
+
+import psutil
+
+from gpu_scaler.core.memory.cards import Card
+from gpu_scaler.sensors.sensor import Sensor
+
+
+def ram_as_a_card(card_id: str, index: str, name: str) -> Card:
+    ram = psutil.virtual_memory()
+    return Card(card_id, index, name, ram.total, ram.available, is_the_ram=True)
+
+
+class AppleSensor(Sensor):
+    def read(self) -> list[Card]:
+        is_apple_silicon = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+        return [ram_as_a_card("apple", "0", "Apple silicon")] if is_apple_silicon else []
 '''
 
 SOURCES["gpu_scaler.sensors.amd"] = r'''
-"""AMD cards, through amdgpu's sysfs files, or `pyamdgpuinfo` where those are hidden. These calls block."""
+"""AMD's cards on Linux, through amdgpu's sysfs files, or `pyamdgpuinfo` where those are hidden."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from gpu_scaler.core.memory.cards import Card, looks_integrated, without_carve_outs
+from gpu_scaler.sensors.drm import DrmSensor, name_in_the_pci_list, number_in, text_of
+from gpu_scaler.sensors.ram import ram_as_a_card
+from gpu_scaler.sensors.sensor import Names
 from vram_estimator.units import GIB
 
-DRM_FOLDER = Path("/sys/class/drm")
+# Strix Halo is the only processor whose GPU Ollama uses without being told to.
+_AMD, _STRIX_HALO = 0x1002, 0x1586
+_SIZE_FILE = "mem_info_vram_total"
+_PRODUCT_LISTS = ("opt/amdgpu/share/libdrm/amdgpu.ids", "usr/share/libdrm/amdgpu.ids")
 
 
-class AmdSensor:
-    def __init__(self, folder: Path = DRM_FOLDER) -> None:
-        self._folder = folder
+class AmdSensor(DrmSensor):
+    def __init__(self, root: Path = Path("/")) -> None:
+        super().__init__(root)
         self._integrated: dict[Path, bool] = {}
-
-    @property
-    def saw_unified_memory(self) -> bool:
-        return any(self._integrated.values())
 
     def _is_integrated(self, device: Path) -> bool:
         """The third byte of gpu_metrics is 1 for a card, and 2 or 3 for a processor that shares its RAM."""
@@ -13495,26 +13777,47 @@ class AmdSensor:
                 return _seems_an_older_processor(device)
         return self._integrated[device]
 
+    def _card(self, card: str, device: Path) -> Card:
+        total, used = (int((device / f"mem_info_vram_{figure}").read_text()) for figure in ("total", "used"))
+        name = _product(self._root, number_in(device / "device"), number_in(device / "revision"))
+        return Card(card, card.removeprefix("card"), name, total, max(0, total - used), hides_other_programs=True)
+
     def read(self) -> list[Card]:
-        sizes = sorted(self._folder.glob("card*/device/mem_info_vram_total"))
-        cards = []
-        for size in sizes:
-            device, name = size.parent, size.parent.parent.name
-            if re.fullmatch(r"card\d+", name) and not self._is_integrated(device):
-                total, used = int(size.read_text()), int((device / "mem_info_vram_used").read_text())
-                cards.append(Card(name, name.removeprefix("card"), "AMD GPU", total, max(0, total - used), rocm=True))
-        return without_carve_outs(cards if sizes else _through_library())
+        if not (devices := self._devices(_SIZE_FILE)):
+            return without_carve_outs(_through_library())
+        halos = [card for card, device in devices.items() if number_in(device / "device") == _STRIX_HALO]
+        own = (
+            self._card(card, each) for card, each in devices.items() if not (card in halos or self._is_integrated(each))
+        )
+        return without_carve_outs(list(own)) or [_with_the_ram(self._card(card, devices[card])) for card in halos]
+
+    def programs(self, names: Names) -> Mapping[str, Mapping[str, int]]:
+        """What a program holds of unified memory is mostly not in the part that is counted here."""
+        devices = self._devices(_SIZE_FILE).items()
+        return self._programs_on({card: each for card, each in devices if not self._is_integrated(each)}, names)
 
 
-def _text_of(file: Path) -> str:
-    return file.read_text() if file.exists() else ""
+def _with_the_ram(carve_out: Card) -> Card:
+    """What the firmware sets aside for the GPU is missing from the system's RAM."""
+    ram = ram_as_a_card(carve_out.id, carve_out.index, carve_out.name)
+    return replace(
+        ram, total_bytes=ram.total_bytes + carve_out.total_bytes, free_bytes=ram.free_bytes + carve_out.free_bytes
+    )
+
+
+@cache
+def _product(root: Path, device: int, revision: int) -> str:
+    """Several products share a chip, and only libdrm's list tells them apart."""
+    listed = "\n".join(text_of(root / place) for place in _PRODUCT_LISTS)
+    found = re.search(rf"(?mi)^{device:04x},\s*{revision:02x},\s*(.+)", listed)
+    return found[1] if found else f"AMD {name_in_the_pci_list(root, _AMD, device) or 'GPU'}"
 
 
 def _seems_an_older_processor(device: Path) -> bool:
-    vram, gtt = (int(_text_of(device / f"mem_info_{kind}_total") or 0) for kind in ("vram", "gtt"))
+    vram, gtt = (number_in(device / f"mem_info_{kind}_total") for kind in ("vram", "gtt"))
     # Cards of that age name no maker of memory chips either, and many have 4 GiB. Ollama draws the same line.
     may_be_a_card = (device / "board_info").exists() or (vram > 2 * GIB and gtt < 4 * vram)
-    return not may_be_a_card and looks_integrated(vram, gtt, _text_of(device / "mem_info_vram_vendor"))
+    return not may_be_a_card and looks_integrated(vram, gtt, text_of(device / "mem_info_vram_vendor"))
 
 
 def _through_library() -> list[Card]:
@@ -13528,8 +13831,92 @@ def _through_library() -> list[Card]:
     for index, gpu in enumerate(gpus):
         if total := gpu.memory_info["vram_size"]:
             free = max(0, total - gpu.query_vram_usage())
-            cards.append(Card(gpu.pci_slot or gpu.path, str(index), gpu.name or "AMD GPU", total, free, rocm=True))
+            card_id, name = gpu.pci_slot or gpu.path, gpu.name or "AMD GPU"
+            cards.append(Card(card_id, str(index), name, total, free, hides_other_programs=True))
     return cards
+'''
+
+SOURCES["gpu_scaler.sensors.intel"] = r'''
+"""Intel's Arc cards on Linux, whose drivers tell of their memory only through an ioctl."""
+
+import ctypes
+import struct
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from gpu_scaler.core.memory.cards import Card
+from gpu_scaler.sensors.drm import DrmSensor, name_in_the_pci_list, number_in
+from gpu_scaler.sensors.sensor import Names
+
+_INTEL = 0x8086
+# The kernel's numbers: each driver's call for queries, its query for regions of memory, and the class of a card's own.
+_XE_QUERY, _XE_REGIONS, _I915_QUERY, _I915_REGIONS, _ON_THE_CARD = 0xC0286440, 1, 0xC0106479, 4, 1
+# For both drivers: a region's class, its size, and what is used (xe) or free (i915).
+_REGION = struct.Struct("=H6xQQ64x")
+
+
+def _ask(descriptor: int, call: int, question: bytes) -> bytes:
+    if sys.platform == "win32":
+        raise OSError("Windows has no DRM")
+    import fcntl
+
+    return fcntl.ioctl(descriptor, call, question)
+
+
+def _regions_under_xe(descriptor: int) -> list[tuple[int, int, int]]:
+    """Each is its class, its size and what is used. The first question gets the size of the answer."""
+    query = struct.Struct("=8xIIQ16x")
+    size_bytes = query.unpack(_ask(descriptor, _XE_QUERY, query.pack(_XE_REGIONS, 0, 0)))[1]
+    answer = ctypes.create_string_buffer(size_bytes)
+    _ask(descriptor, _XE_QUERY, query.pack(_XE_REGIONS, size_bytes, ctypes.addressof(answer)))
+    return list(_REGION.iter_unpack(answer.raw[8:]))
+
+
+def _regions_under_i915(descriptor: int) -> list[tuple[int, int, int]]:
+    """It takes a list of items, and puts an error in place of an item's size."""
+    item = struct.Struct("=Qi4xQ")
+
+    def ask(size_bytes: int, address: int) -> int:
+        items = ctypes.create_string_buffer(item.pack(_I915_REGIONS, size_bytes, address), item.size)
+        _ask(descriptor, _I915_QUERY, struct.pack("=I4xQ", 1, ctypes.addressof(items)))
+        return max(0, int(item.unpack(items.raw)[1]))
+
+    answer = ctypes.create_string_buffer(ask(0, 0))
+    ask(len(answer), ctypes.addressof(answer))
+    return [(kind, total, total - free) for kind, total, free in _REGION.iter_unpack(answer.raw[16:])]
+
+
+_REGIONS_UNDER = {"xe": _regions_under_xe, "i915": _regions_under_i915}
+
+
+class IntelSensor(DrmSensor):
+    def _arcs(self) -> dict[str, Path]:
+        """A processor's own GPU is always at this place on the bus, and is not woken to be asked."""
+        intels = {card: each for card, each in self._devices("vendor").items() if number_in(each / "vendor") == _INTEL}
+        return {card: device for card, device in intels.items() if device.resolve().name != "0000:00:02.0"}
+
+    def _total_and_used_bytes(self, device: Path) -> tuple[int, int]:
+        regions: list[tuple[int, int, int]] = []
+        ask, node = _REGIONS_UNDER.get((device / "driver").resolve().name), next(device.glob("drm/renderD*"), None)
+        if ask and node:
+            with suppress(OSError), (self._root / "dev/dri" / node.name).open("rb") as file:
+                regions = [region for region in ask(file.fileno()) if region[0] == _ON_THE_CARD]
+        return sum(total for _, total, _ in regions), sum(used for _, _, used in regions)
+
+    def read(self) -> list[Card]:
+        cards = []
+        for card, device in self._arcs().items():
+            total, used = self._total_and_used_bytes(device)
+            # Most kernels tell an ordinary user that nothing is used, which is never true.
+            if used:
+                name = name_in_the_pci_list(self._root, _INTEL, number_in(device / "device")) or "Arc"
+                cards.append(Card(card, card.removeprefix("card"), f"Intel {name}", total, max(0, total - used)))
+        return cards
+
+    def programs(self, names: Names) -> Mapping[str, Mapping[str, int]]:
+        return self._programs_on(self._arcs(), names)
 '''
 
 SOURCES["gpu_scaler.addresses"] = r'''
@@ -13723,26 +14110,27 @@ class Nvml:
 '''
 
 SOURCES["gpu_scaler.sensors.nvidia"] = r'''
-"""NVIDIA cards, through NVML. These calls block."""
+"""NVIDIA cards, through NVML."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PureWindowsPath
 
 from gpu_scaler.addresses import is_on_windows
 from gpu_scaler.core.memory.cards import Card, SensorError
 from gpu_scaler.sensors.nvml import Nvml, NvmlCode, NvmlError, NvmlHandle
+from gpu_scaler.sensors.ram import ram_as_a_card
+from gpu_scaler.sensors.sensor import Names, Sensor
 
 # The one driver model on Windows under which a card manages its own memory, as it does on Linux.
 _TCC = 1
 
 
-class NvidiaSensor:
+class NvidiaSensor(Sensor):
     def __init__(self, binding: type[Nvml] = Nvml) -> None:
         self._binding = binding
         self._nvml: Nvml | None = None
-        self.saw_unified_memory = False
 
     def read(self) -> list[Card]:
         """No cards where there is no driver, which is usual in a container."""
@@ -13760,11 +14148,8 @@ class NvidiaSensor:
         nvml.shut_down_fully()
         raise SensorError(f"NVML lost the GPU: {cause}")
 
-    def programs(self, names: Mapping[int, str]) -> dict[str, Counter[str]]:
-        """By card, what each program holds, as far as the driver tells. An old one lacks these calls.
-
-        `names` are for the processes that are known by another name than their program's.
-        """
+    def programs(self, names: Names) -> dict[str, Counter[str]]:
+        """An old driver lacks these calls. In a container it gives the host's processes, so it has to name them too."""
         found: dict[str, Counter[str]] = {}
         if not (nvml := self._nvml):
             return found
@@ -13788,15 +14173,22 @@ class NvidiaSensor:
             for number, instance in (instances or {}).items():
                 yield from self._card(nvml, instance, f"{index}:{number}")
         except NvmlError as error:
-            # Unified memory (GB10) has no figure of its own, and a container may be kept from some cards.
+            # A container may be kept from some cards.
             if error.code not in (NvmlCode.NOT_SUPPORTED, NvmlCode.NO_PERMISSION):
                 raise
-            self.saw_unified_memory |= error.code == NvmlCode.NOT_SUPPORTED
 
     def _card(self, nvml: Nvml, device: NvmlHandle, index: str) -> Iterator[Card]:
-        total, free = nvml.total_and_free_bytes(device)
+        try:
+            total, free = nvml.total_and_free_bytes(device)
+        except NvmlError as error:
+            if error.code != NvmlCode.NOT_SUPPORTED:
+                raise
+            # Unified memory, as on a GB10, has no figure of its own.
+            yield ram_as_a_card(nvml.uuid(device), index, nvml.name(device))
+            return
         if total:
-            yield Card(nvml.uuid(device), index, nvml.name(device), total, free, _spills(nvml, device))
+            spills = _spills(nvml, device)
+            yield Card(nvml.uuid(device), index, nvml.name(device), total, free, spills, hides_other_programs=spills)
 
 
 def _spills(nvml: Nvml, device: NvmlHandle) -> bool:
@@ -13806,7 +14198,7 @@ def _spills(nvml: Nvml, device: NvmlHandle) -> bool:
         return is_on_windows()
 
 
-def _programs_on(nvml: Nvml, device: NvmlHandle, names: Mapping[int, str]) -> Counter[str]:
+def _programs_on(nvml: Nvml, device: NvmlHandle, names: Names) -> Counter[str]:
     held: Counter[str] = Counter()
     for pid, size_bytes in nvml.processes(device).items():
         with suppress(NvmlError):
@@ -13828,45 +14220,228 @@ def _started_nvml(binding: type[Nvml]) -> Nvml | None:
     return nvml
 '''
 
-SOURCES["gpu_scaler.sensors.local"] = r'''
-"""This machine's cards, whoever made them. These calls block."""
+SOURCES["gpu_scaler.sensors.windows"] = r'''
+"""Any maker's cards on Windows: their names and sizes from DXGI, and their use from the performance counters."""
 
-import platform
-import threading
-from collections.abc import Mapping
+import ctypes
+import re
+import uuid
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import count
+from typing import Any
 
-from gpu_scaler.core.memory.cards import Card, SensorError
-from gpu_scaler.sensors.amd import AmdSensor
-from gpu_scaler.sensors.nvidia import NvidiaSensor
+from gpu_scaler.core.memory.cards import Card, SensorError, looks_integrated, without_carve_outs
+from gpu_scaler.sensors.sensor import Names, Sensor, by_program
+from vram_estimator.hardware import rated_card
+
+_FACTORY = uuid.UUID("770aae78-f26f-4dba-a829-253c83d1b387")
+# Places in the tables of methods of IUnknown, IDXGIFactory1 and IDXGIAdapter1.
+_RELEASE, _ENUM_ADAPTERS, _GET_DESCRIPTION = 2, 12, 10
+_IS_SOFTWARE = 2
+_OF_CARDS, _OF_PROCESSES = r"\GPU Adapter Memory(*)\Dedicated Usage", r"\GPU Process Memory(*)\Dedicated Usage"
+_INSTANCE = re.compile(r"(?:pid_(\d+)_)?luid_0x([0-9a-f]{8})_0x([0-9a-f]{8})", re.IGNORECASE)
+_AS_64_BITS, _MORE_DATA, _GOOD_STATUSES = 0x400, 0x800007D2, (0, 1)
+# The firmware can set any amount of RAM aside for these, which Ollama passes over.
+_AMD_PROCESSOR = re.compile(r"Radeon(?:\(TM\))? (?:\d{3}M|Graphics|(?:RX )?Vega \d+ Graphics)")
 
 
-class LocalSensor:
-    def __init__(self, nvidia: NvidiaSensor | None = None) -> None:
-        self._nvidia, self._amd = nvidia or NvidiaSensor(), AmdSensor()
-        self._one_at_a_time = threading.Lock()
+class _Adapter(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_wchar * 128),
+        ("vendor", ctypes.c_uint32),
+        ("device", ctypes.c_uint32),
+        ("subsystem_and_revision", ctypes.c_uint32 * 2),
+        ("own_bytes", ctypes.c_size_t),
+        ("reserved_ram_bytes", ctypes.c_size_t),
+        ("shared_bytes", ctypes.c_size_t),
+        # Its id until the next start of Windows, the low half first.
+        ("luid", ctypes.c_uint32 * 2),
+        ("flags", ctypes.c_uint32),
+    )
 
-    @property
-    def saw_unified_memory(self) -> bool:
-        is_apple_silicon = (platform.system(), platform.machine()) == ("Darwin", "arm64")
-        return is_apple_silicon or self._nvidia.saw_unified_memory or self._amd.saw_unified_memory
 
-    def read(self) -> list[Card]:
+class _Instance(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_wchar_p), ("status", ctypes.c_uint32), ("value", ctypes.c_int64))
+
+
+def _method(interface: ctypes.c_void_p, place: int, *arguments: Any) -> int:
+    methods = ctypes.cast(interface, ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p))).contents
+    signature = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, *map(type, arguments))
+    return int(signature(methods[place])(interface, *arguments))
+
+
+def _adapters() -> Iterator[_Adapter]:
+    """Raises OSError anywhere but on Windows."""
+    factory, adapter = ctypes.c_void_p(), ctypes.c_void_p()
+    if ctypes.CDLL("dxgi.dll").CreateDXGIFactory1(_FACTORY.bytes_le, ctypes.byref(factory)):
+        return
+    for number in count():
+        if _method(factory, _ENUM_ADAPTERS, ctypes.c_uint32(number), ctypes.pointer(adapter)):
+            break
+        if not _method(adapter, _GET_DESCRIPTION, ctypes.pointer(description := _Adapter())):
+            yield description
+        _method(adapter, _RELEASE)
+    _method(factory, _RELEASE)
+
+
+def _is_a_card(adapter: _Adapter) -> bool:
+    seems_integrated = looks_integrated(adapter.own_bytes, adapter.shared_bytes, "") and not rated_card(adapter.name)
+    return not (adapter.flags & _IS_SOFTWARE or seems_integrated or _AMD_PROCESSOR.search(adapter.name))
+
+
+class _Counter:
+    """Windows translates the names of counters, so it is added by its English one."""
+
+    def __init__(self, path: str) -> None:
+        self._library, self._query, self._counter = ctypes.CDLL("pdh.dll"), ctypes.c_void_p(), ctypes.c_void_p()
+        self._check(self._library.PdhOpenQueryW(None, None, ctypes.byref(self._query)))
+        self._check(self._library.PdhAddEnglishCounterW(self._query, path, None, ctypes.byref(self._counter)))
+
+    def _check(self, status: int) -> None:
+        if status:
+            self.close()
+            raise SensorError(f"Windows' counters of GPU memory cannot be read (error 0x{status & 0xFFFFFFFF:08X})")
+
+    def _instances(self) -> list[tuple[str, int]]:
+        """The first call gets the size of the answer. A process that has just ended has a bad status."""
+        self._check(self._library.PdhCollectQueryData(self._query))
+        fetch, size, number = self._library.PdhGetFormattedCounterArrayW, ctypes.c_uint32(), ctypes.c_uint32()
+        sizes = (self._counter, _AS_64_BITS, ctypes.byref(size), ctypes.byref(number))
+        if (status := fetch(*sizes, None)) & 0xFFFFFFFF != _MORE_DATA:
+            self._check(status)
+            return []
+        self._check(fetch(*sizes, answer := ctypes.create_string_buffer(size.value)))
+        instances = (_Instance * number.value).from_buffer(answer)
+        return [(each.name, each.value) for each in instances if each.status in _GOOD_STATUSES]
+
+    def read(self) -> Iterator[tuple[tuple[int, ...], int, int]]:
+        """An adapter's `luid`, a process's id or 0, and bytes."""
+        for name, size_bytes in self._instances():
+            if found := _INSTANCE.match(name):
+                yield (int(found[3], 16), int(found[2], 16)), int(found[1] or 0), size_bytes
+
+    def close(self) -> None:
+        if self._query:
+            self._library.PdhCloseQuery(self._query)
+        self._query = ctypes.c_void_p()
+
+
+class WindowsSensor(Sensor):
+    def __init__(self) -> None:
+        # By `luid`. They are listed again after a rest or an error.
+        self._adapters: dict[tuple[int, ...], _Adapter] | None = None
+        self._counters: dict[str, _Counter] = {}
+        self._ids: dict[tuple[int, ...], str] = {}
+
+    def _read(self, path: str) -> list[tuple[tuple[int, ...], int, int]]:
         try:
-            with self._one_at_a_time:
-                return self._nvidia.read() or self._amd.read()
+            self._counters[path] = self._counters.get(path) or _Counter(path)
+            return list(self._counters[path].read())
         except SensorError:
-            # A machine with an AMD card may have what is left of an NVIDIA driver.
-            if cards := self._amd.read():
-                return cards
+            self.close()
             raise
 
-    def programs(self, names: Mapping[int, str]) -> Mapping[str, Mapping[str, int]]:
+    def read(self) -> list[Card]:
+        """A remote desktop or a virtual screen lists a card once more, and that has no counter."""
+        if self._adapters is None:
+            try:
+                self._adapters = {tuple(each.luid): each for each in _adapters() if _is_a_card(each)}
+            except OSError:
+                self._adapters = {}
+        adapters, used, cards = self._adapters, Counter[tuple[int, ...]](), []
+        for luid, _, size_bytes in self._read(_OF_CARDS) if adapters else ():
+            used[luid] += size_bytes
+        self._ids = {}
+        for number, (luid, each) in enumerate((luid, each) for luid, each in adapters.items() if luid in used):
+            self._ids[luid], free_bytes = f"{each.vendor:04x}-{each.device:04x}-{number}", each.own_bytes - used[luid]
+            cards.append(Card(self._ids[luid], str(number), each.name, each.own_bytes, max(0, free_bytes), True, True))
+        if adapters and not cards:
+            # A driver's update gives a card another `luid`.
+            self.close()
+        return without_carve_outs(cards)
+
+    def programs(self, names: Names) -> Mapping[str, Mapping[str, int]]:
+        held = self._read(_OF_PROCESSES) if self._ids else ()
+        return by_program(((self._ids[luid], pid, size) for luid, pid, size in held if luid in self._ids), names)
+
+    def close(self) -> None:
+        for counter in self._counters.values():
+            counter.close()
+        self._adapters, self._counters = None, {}
+'''
+
+SOURCES["gpu_scaler.sensors.local"] = r'''
+"""This machine's cards, whoever made them, each from the first sensor that reads it."""
+
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+
+from gpu_scaler.core.memory.cards import Card, SensorError, without_carve_outs
+from gpu_scaler.sensors.amd import AmdSensor
+from gpu_scaler.sensors.intel import IntelSensor
+from gpu_scaler.sensors.nvidia import NvidiaSensor
+from gpu_scaler.sensors.ram import AppleSensor
+from gpu_scaler.sensors.sensor import Names, Sensor
+from gpu_scaler.sensors.windows import WindowsSensor
+
+
+class LocalSensor(Sensor):
+    def __init__(self, nvidia: NvidiaSensor | None = None) -> None:
+        self._sensors = [nvidia or NvidiaSensor(), AmdSensor(), IntelSensor(), WindowsSensor(), AppleSensor()]
+        self._one_at_a_time = threading.Lock()
+        # For each sensor's own id of a card, the one that it has in a reading. Empty where that is not known.
+        self._ids: dict[str, str] = {}
+
+    def read(self) -> list[Card]:
+        """One maker's broken driver hides no other's card. Unified memory is ignored beside a card."""
+        cards: list[Card] = []
+        errors: list[SensorError] = []
         with self._one_at_a_time:
-            return self._nvidia.programs(names)
+            self._ids = {}
+            for sensor in self._sensors:
+                try:
+                    cards += self._new_among(sensor.read(), cards)
+                except SensorError as error:
+                    errors.append(error)
+        if errors and not cards:
+            raise errors[0]
+        return [card for card in cards if not card.is_the_ram] or cards
+
+    def _new_among(self, found: list[Card], known: list[Card]) -> list[Card]:
+        """Windows counts NVIDIA's cards too, and the two share only their names. Each new one gets a free index."""
+        new: list[Card] = []
+        for card in found:
+            twins = [each.id for each in known if card.spills and each.name == card.name]
+            self._ids[card.id] = card.id if not twins else twins[0] if len(twins) == 1 else ""
+            if not twins and card in (without_carve_outs([*known, card]) if known else found):
+                taken = {each.index for each in (*known, *new)}
+                new.append(
+                    replace(card, index=next(str(n) for n in count() if str(n) not in taken))
+                    if card.index in taken
+                    else card
+                )
+        return new
+
+    def programs(self, names: Names) -> Mapping[str, Mapping[str, int]]:
+        found: dict[str, Mapping[str, int]] = {}
+        with self._one_at_a_time:
+            for sensor in self._sensors if self._ids else ():
+                with suppress(SensorError):
+                    found |= {
+                        self._ids[card]: held
+                        for card, held in sensor.programs(names).items()
+                        if held and self._ids.get(card)
+                    }
+        return found
 
     def close(self) -> None:
         with self._one_at_a_time:
-            self._nvidia.close()
+            for sensor in self._sensors:
+                sensor.close()
 '''
 
 SOURCES["gpu_scaler.sensors.sampler"] = r'''
@@ -13890,10 +14465,12 @@ _EXPORTER_PATIENCE_SECONDS = 0.5
 # The first reading also starts the driver, and any can be held up by Open WebUI's own work.
 _LOCAL_PATIENCE_SECONDS = 2.0
 _GIVE_UP_SECONDS = 5.0
+# By default, dcgm-exporter reads the cards every 30 s.
+_EXPORTER_LAG_SECONDS = 35
 # Longer than a round of the watcher.
 _REST_AFTER_SECONDS = 3.0
 
-Sensor = Callable[[], Awaitable[list[Card]]]
+Read = Callable[[], Awaitable[list[Card]]]
 
 
 class RestingSensor:
@@ -13919,7 +14496,7 @@ class RestingSensor:
         threading.Thread(target=self._local.close, daemon=True).start()
 
 
-def sensor_for(source: Source, http: httpx.AsyncClient, local: RestingSensor) -> Sensor:
+def sensor_for(source: Source, http: httpx.AsyncClient, local: RestingSensor) -> Read:
     async def read() -> list[Card]:
         if source.sensor == LOCAL:
             cards = await local.read()
@@ -13936,9 +14513,10 @@ def sensor_for(source: Source, http: httpx.AsyncClient, local: RestingSensor) ->
 
 
 class Sampler:
-    def __init__(self, source: Source, sensor: Sensor) -> None:
+    def __init__(self, source: Source, sensor: Read) -> None:
         self._name, self._sensor = str(source), sensor
         self._patience_seconds = _LOCAL_PATIENCE_SECONDS if source.sensor == LOCAL else _EXPORTER_PATIENCE_SECONDS
+        self.lag_seconds = 0 if source.sensor == LOCAL else _EXPORTER_LAG_SECONDS
         self._asking: asyncio.Task[Reading | Exception] | None = None
         self._slow = False
         # False once the sensor has said that this machine has no card, as it does in most containers.
@@ -14676,7 +15254,7 @@ class Line:
             if rivals:
                 closed.add(turn.lane.model)
         for turn in claims:
-            if turn.lane.model in closed or turn.is_loading or turn.stage is Stage.RECALLED:
+            if turn.lane.model in closed or turn.stage is Stage.RECALLED:
                 continue
             moves.recalled.extend(self._clear_a_slot_for(turn, now))
             if turn.stage is Stage.WAITING and self._has_room_for(turn, now):
@@ -15066,7 +15644,7 @@ class Holdings:
 
 
 def card_seen(total_bytes: int, free_bytes: int, spills: bool = False) -> Card:
-    return Card("tenant", "0", "", max(1, total_bytes), min(total_bytes, max(0, free_bytes)), spills)
+    return Card("tenant", "0", "", max(1, total_bytes), min(total_bytes, max(0, free_bytes)), spills, spills)
 
 
 class Tenant(ABC):
@@ -15401,10 +15979,16 @@ class Machine:
         # Those that renew or end this worker's holds. The event loop itself holds a task only weakly.
         self.tasks: set[asyncio.Task[None]] = set()
         self._moved_in: set[str] = set()
+        # As the ledger last had it.
+        self._sensor_set_aside = Backoff()
         self._rests: dict[str, Backoff] = defaultdict(Backoff)
         self._listings: dict[str, Listing] = {}
         # Pairs of addresses that have been seen to lead to one Ollama.
         self._twins: set[frozenset[str]] = set()
+
+    @property
+    def trusts_its_sensor(self) -> bool:
+        return not self._sensor_set_aside.holds_back(time.time())
 
     def keep(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         self.tasks.add(task := asyncio.create_task(work))
@@ -15417,7 +16001,9 @@ class Machine:
 
         def once_all_are_in(ledger: Ledger) -> tuple[ResultT] | None:
             self._moved_in &= ledger.servers.keys()
-            return (change(ledger),) if keys <= self._moved_in else None
+            result = (change(ledger),) if keys <= self._moved_in else None
+            self._sensor_set_aside = ledger.sensor.set_aside
+            return result
 
         while not (result := await self.store.update(self.key, Ledger, once_all_are_in)):
             for key in keys - self._moved_in:
@@ -15494,7 +16080,7 @@ class Machine:
         return None
 
     async def _reading(self, is_wanted: bool, steady: bool) -> Reading | None:
-        if not (self.sampler and is_wanted):
+        if not (self.sampler and is_wanted and self.trusts_its_sensor):
             return None
         return await (self.sampler.read_when_steady() if steady else self.sampler.read())
 
@@ -15516,6 +16102,7 @@ class Machine:
             return Observation(at=at, model=server.catalog.last_known(model))
         vram_bytes = 0 if reading else server.vram_bytes
         seen = Observation(at=at, listings=listings, doubles=doubles, reading=reading, vram_bytes=vram_bytes)
+        seen = replace(seen, lag_seconds=self.sampler.lag_seconds if self.sampler else 0)
         waiting = {turn.id: turn.lane.model[0] for turn in islice(self.queue.waiting(), MOST_HOLDS_OF_A_KIND)}
         seen = replace(seen, has_an_old_listing=any(isinstance(rows, OldListing) for rows in answers), waiting=waiting)
         self.last_seen = seen = await self._described(seen, server, model)
@@ -15537,7 +16124,7 @@ class Machine:
         at, seen = time.time(), self.last_seen
         row = seen.row_of(server.key, model) if 0 <= at - seen.at < _RECENT_SECONDS else None
         is_staying = row is not None and row.expires_at > at + _RECENT_SECONDS and 0 < row.size_bytes == row.vram_bytes
-        if is_staying and seen.reading and self.sampler and await self.sampler.read() == seen.reading:
+        if is_staying and seen.reading and await self._reading(True, False) == seen.reading:
             return await self._described(replace(seen, at=at), server, model)
         return await self.look(server, model)
 '''
@@ -18167,7 +18754,7 @@ from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.settings.typed_values import LOCAL
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.history import HOUR_SECONDS
-from gpu_scaler.core.state.ledger import ServerState
+from gpu_scaler.core.state.ledger import Ledger, ServerState
 from gpu_scaler.core.steps.tell import MOST_CUTS
 from gpu_scaler.faults import described
 from gpu_scaler.page.report import Problem, ServerReport
@@ -18279,14 +18866,22 @@ def _cuts(report: ServerReport, state: ServerState, now: float) -> Iterator[Prob
 
 
 def about_a_server(
-    report: ServerReport, server: Server, state: ServerState, now: float, is_serve: bool
+    report: ServerReport, server: Server, ledger: Ledger, now: float, is_serve: bool
 ) -> Iterator[Problem]:
     """`is_serve` if that is what this runs in."""
+    state = ledger.servers[server.key]
     if report.error:
         where = "give gpu-scaler serve its address" if is_serve else "correct its address under Connections"
         ollama = "The Ollama behind" if report.url != server.key else "Ollama at"
         yield Problem(f"{ollama} {report.url} does not answer", f"Start it, or {where}.", True)
-    if not report.cards:
+    if not server.machine.trusts_its_sensor:
+        yield Problem(
+            f"The GPU reading for {report.url} is set aside for now, since {ledger.sensor.words}",
+            "Failed replies are still retried. Check that it is of the card that Ollama uses. If it is, please send us "
+            "the report of gpu-scaler doctor --load.",
+            True,
+        )
+    elif not report.cards:
         yield _about_the_reading(report, server.machine.sampler.error if server.machine.sampler else "", is_serve)
     with suppress(InputError):
         if parse_version(report.version) > parse_version(NEWEST_OLLAMA):
@@ -18667,8 +19262,8 @@ class LocalController:
         if not report.error:
             await executor.look()
         await executor.play(Reported(executor.request))
-        now, state = time.time(), (await executor.view()).server
-        findings = [*about_a_server(replace(report, url=name), server, state, now, self._runs_in_serve), *slow]
+        now, ledger = time.time(), (await executor.view()).ledger
+        findings = [*about_a_server(replace(report, url=name), server, ledger, now, self._runs_in_serve), *slow]
         digest = Digest(now - wanted.seconds, now, wanted.most)
         if not await server.journal.read(now - wanted.seconds, digest.add):
             text = f"Part of the history of {name} could not be read, so the picture and the counts lack it"
@@ -18717,7 +19312,8 @@ async def _as_it_is_now(server: Server, valves: AdminValves, name: str) -> tuple
     """With a finding for each model that is slow, in which the server has this name."""
     ledger = (await Executor.for_the_cards("", valves, server).view()).ledger
     state = ledger.servers[server.key]
-    cards = (await server.machine.sampler.read(patient=True) if server.machine.sampler else None) or ()
+    sampler = server.machine.sampler if server.machine.trusts_its_sensor else None
+    cards = (await sampler.read(patient=True) if sampler else None) or ()
     report = ServerReport(
         server.key,
         cards=cards,
@@ -24967,5 +25563,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+fed22bc")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+9bd2150")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -13,8 +13,8 @@ from vram_estimator.towers import Tower
 
 # The share of its rated bandwidth that is reached.
 _GPU_SHARE, _RAM_SHARE = 0.9, 0.6
-# Choosing experts takes further kernels, so such a block counts as this many.
-_EXPERT_BLOCK_STEPS = 3
+# A block whose experts lie in RAM hands its work to the CPU and back, and so counts as this many.
+_SPLIT_BLOCK_STEPS = 3
 # A prompt is read this many times faster than a reply is written.
 GPU_READING_SPEED_UP, CPU_READING_SPEED_UP = 45, 5
 # With any layer on the GPU, the weights in RAM are copied to it for each batch of a prompt.
@@ -120,7 +120,7 @@ def traffic_of(pricing: Pricing, layers: int, filled_tokens: int = 0, moves_expe
             ram_bytes, ram_weights_bytes = ram_bytes + dense_bytes + cache_bytes, ram_weights_bytes + dense_bytes
         else:
             gpu_bytes += dense_bytes + cache_bytes
-            steps += _EXPERT_BLOCK_STEPS if block.experts else 1
+            steps += _SPLIT_BLOCK_STEPS if experts_in_ram_bytes else 1
     return Traffic(gpu_bytes, ram_bytes, steps, ram_weights_bytes)
 
 

@@ -229,9 +229,11 @@ def _played(way, folder, day, on_windows):
         # Repacking weights for the CPU is real work, which the faster clock would count several times over.
         "LLAMA_ARG_REPACK": "false",
     } | ({"LLAMA_ARG_FIT_TARGET": 384} if way == HINDSIGHT else {})
+    # With no NVML, as for a card of AMD's or Intel's.
+    counters = {"LD_LIBRARY_PATH": install.windows_counters(), "VGPU_DIR": card.folder} if on_windows else {}
     with (
         Ollama(folder / "ollama", hollow=True, models=folder / "models", card=card, **settings) as ollama,
-        OpenWebUI(folder / "webui", ollama.url, card) as webui,
+        OpenWebUI(folder / "webui", ollama.url, None if on_windows else card, **counters) as webui,
         ComfyUI(card, IMAGE_BYTES) as generator,
     ):
         _set_up(webui, ollama, generator, way)

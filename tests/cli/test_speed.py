@@ -79,6 +79,11 @@ def test_a_guessed_speed_is_called_one(estimate):
         ("NVIDIA GeForce RTX 4070 Laptop GPU", 8, 256),
         (" radeon rx 7900 XTX ", 24, 960),
         ("NVIDIA H100 PCIe", 80, 2000),
+        ("NVIDIA GeForce RTX 2080 Super with Max-Q Design", 8, 352),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", 96, 1792),
+        ("AMD Radeon RX 6800M", 12, 384),
+        ("AMD Radeon RX 7600S", 8, 256),
+        ("Intel(R) Arc(TM) A750 Graphics", 8, 512),
     ],
 )
 def test_cards_are_known_as_people_and_drivers_name_them(name, gib, gb_per_second):
@@ -86,7 +91,7 @@ def test_cards_are_known_as_people_and_drivers_name_them(name, gib, gb_per_secon
 
 
 def test_a_card_that_is_not_listed_is_not_taken_for_its_namesake():
-    assert rated_card("RTX 3070 Ti Laptop GPU") is None
+    assert rated_card("RTX A5000 Laptop GPU") is None
     assert (parse_gpu_speed("1 TB/s"), parse_ram_speed("DDR4-3200 x4")) == (1e12, 102.4e9)
 
 

@@ -110,7 +110,7 @@ class Network:
 
     def read(self):
         cards = enumerate(self._home.cards)
-        return [Card(f"GPU-{n}", str(n), "GPU", card.total, card.free, card.spills) for n, card in cards]
+        return [Card(f"GPU-{n}", str(n), "GPU", card.total, card.free, card.spills, card.spills) for n, card in cards]
 
     def programs(self, _):
         return {}

@@ -9,8 +9,8 @@ windows  1 for a card as Windows runs it: nothing fails, what is over the brim s
          only its own memory, and NVML stops at full and gives no process's share
 pid<N>   written by the plugin: what process N holds
 
-Three more are for NVML alone: `instances` splits the card into that many for MIG, `refusal` is an error code, and
-`game` is the id of a process that is listed as holding `other`.
+Four more are for the sensors alone: `instances` splits the card into that many for MIG, `refusal` is an error code of
+NVML's and `denial` one of Windows' counters, and `game` is the id of a process that is listed as holding `other`.
 """
 
 import threading

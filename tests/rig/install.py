@@ -225,6 +225,24 @@ def nvml():
 
 
 @cache
+def windows_counters():
+    """The folder to put on LD_LIBRARY_PATH. The loader does not mind what a library is called."""
+    for name in ("dxgi", "pdh"):
+        compile_library(CACHE / f"windows/{name}.dll", "windows.c")
+    return CACHE / "windows"
+
+
+def debian_program(package, path):
+    """From Debian's package, unpacked but not installed, so that no service starts."""
+
+    def build(folder):
+        subprocess.run(["apt-get", "download", "-qq", package], cwd=folder, check=True)
+        subprocess.run(["dpkg", "--extract", *folder.glob("*.deb"), folder], check=True)
+
+    return once(f"debian-{package}", build) / path
+
+
+@cache
 def zeros():
     """The library to preload into a llama-server that loads hollow models."""
     compile_library(CACHE / "zeros/libzeros.so", "zeros.c")

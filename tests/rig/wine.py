@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -79,6 +80,20 @@ class Wine:
     def __exit__(self, *_):
         subprocess.run(["wineserver", "--kill"], env=self.env, check=False)
         shutil.rmtree(self.drive_c, ignore_errors=True)
+
+    @contextmanager
+    def with_counters(self, overrides):
+        """Gives the variables under which a program gets the stand-in for DXGI and the performance counters."""
+        source, libraries = install.VGPU / "windows.c", [self.nvml.with_name(f"{name}.dll") for name in ("dxgi", "pdh")]
+        subprocess.run([COMPILER, "-DCHECK_LAYOUT", "-fsyntax-only", source], check=True)
+        wines_own = [library.read_bytes() for library in libraries]
+        try:
+            for library in libraries:
+                subprocess.run([COMPILER, "-O2", "-shared", "-o", library, source], check=True)
+            yield {"WINEDLLOVERRIDES": f"{self.env['WINEDLLOVERRIDES']};dxgi,pdh=n;{overrides}"}
+        finally:
+            for library, content in zip(libraries, wines_own, strict=True):
+                library.write_bytes(content)
 
     def start(self, *words, env=(), **options):
         """Any Windows program."""

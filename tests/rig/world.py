@@ -63,6 +63,7 @@ class World:
         self.valves, self.ledger = AdminValves(**valves), Ledger(servers={SERVER: ServerState()})
         self.total, self.driver, self.other, self.now = total, driver, 0, 1000.0
         self.sighted, self.spills, self.neighbours = True, False, []
+        self.is_the_ram, self.lag_seconds = False, 0
         self.layers = self.num_gpu = None
         self.expires_at = 0
         self.loads, self.hidden_cards, self.survey, self.asked_to_leave = [], (), Survey(), frozenset()
@@ -121,7 +122,8 @@ class World:
         self.now += seconds
 
     def _card(self):
-        return Card("gpu", "0", "GPU", self.total, self.stale_free or self.free, self.spills)
+        free = self.stale_free or self.free
+        return Card("gpu", "0", "GPU", self.total, free, self.spills, self.spills, self.is_the_ram)
 
     def _resident(self):
         sizes = self.scheduler.reported(self.layers)
@@ -131,7 +133,7 @@ class World:
         described = self.model
         if options := self.modelfiles.get(model):
             described = replace(self.model, description=replace(self.model.description, options=options))
-        seen = Observation(at=self.now, model=described, survey=self.survey)
+        seen = Observation(at=self.now, model=described, survey=self.survey, lag_seconds=self.lag_seconds)
         if not self.listed:
             return seen
         rows = self.neighbours + ([] if self.layers is None else [self._resident()])

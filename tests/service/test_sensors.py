@@ -3,8 +3,8 @@ import json
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
+import httpx
 import pynvml
 import pytest
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
@@ -12,15 +12,14 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from gpu_scaler.addresses import source_for
 from gpu_scaler.core.memory.cards import Card, SensorError, chosen_cards
 from gpu_scaler.core.settings.typed_values import LOCAL, Source, parse_sources
-from gpu_scaler.sensors.amd import AmdSensor
 from gpu_scaler.sensors.exporter import cards_on_page
-from gpu_scaler.sensors.local import LocalSensor
-from gpu_scaler.sensors.nvidia import NvidiaSensor
 from gpu_scaler.sensors.nvml import NvmlCode
 from gpu_scaler.sensors.sampler import Sampler
 from rig import card as ledger
 from rig import install
 from rig.card import GIB, MIB
+from rig.process import Server, wait_for
+from rig.sysfs import Sysfs
 from vram_estimator import InputError
 
 
@@ -70,10 +69,15 @@ def test_the_calls_agree_with_nvidias_own_binding(with_nvml, tmp_path):
     assert all(code == getattr(pynvml, f"NVML_ERROR_{code.name}") for code in NvmlCode if code)
 
 
-@pytest.mark.parametrize(("code", "unified"), [(NvmlCode.NOT_SUPPORTED, True), (NvmlCode.NO_PERMISSION, False)])
-def test_a_card_that_withholds_its_memory_is_no_reading(with_nvml, tmp_path, code, unified):
-    ledger.Card(tmp_path).set(refusal=code)
-    assert with_nvml("result = [read(), sensor.saw_unified_memory]") == [[], unified]
+def test_a_card_that_withholds_its_memory_is_no_reading(with_nvml, tmp_path):
+    ledger.Card(tmp_path).set(refusal=NvmlCode.NO_PERMISSION)
+    assert with_nvml("result = read()") == []
+
+
+def test_a_card_with_no_memory_of_its_own_is_read_as_the_ram(with_nvml, tmp_path):
+    ledger.Card(tmp_path).set(refusal=NvmlCode.NOT_SUPPORTED)
+    read = with_nvml("result = [[card.total_bytes, card.is_the_ram] for card in sensor.read()]")
+    assert read == [[os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), True]]
 
 
 def test_nvml_reads_mig_instances_in_place_of_their_card(with_nvml, tmp_path):
@@ -111,53 +115,6 @@ result.append(count())""")
     assert (before, after) == (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_UNINITIALIZED)
 
 
-def test_a_broken_nvidia_driver_does_not_hide_an_amd_card(monkeypatch):
-    def broken(self):
-        raise SensorError("NVML does not start")
-
-    amd_cards = [Card("card0", "0", "AMD GPU", 8, 4)]
-    monkeypatch.setattr(NvidiaSensor, "read", broken)
-    monkeypatch.setattr(AmdSensor, "read", lambda self: amd_cards)
-    assert LocalSensor().read() == amd_cards
-    amd_cards.clear()
-    with pytest.raises(SensorError, match="NVML does not start"):
-        LocalSensor().read()
-
-
-def amd_card(folder, name, total, used=0, revision=None):
-    device = folder / name / "device"
-    device.mkdir(parents=True)
-    (device / "mem_info_vram_total").write_text(f"{total}\n")
-    (device / "mem_info_vram_used").write_text(f"{used}\n")
-    if revision:
-        (device / "gpu_metrics").write_bytes(bytes([120, 0, revision, 1]))
-
-
-def test_amd_skips_connectors_and_integrated_gpus(tmp_path):
-    amd_card(tmp_path, "card0", 512 * MIB)
-    amd_card(tmp_path, "card1", 16 * GIB, GIB, revision=1)
-    amd_card(tmp_path, "card1-DP-1", 16 * GIB)
-    amd_card(tmp_path, "card2", 96 * GIB, revision=3)
-    amd_card(tmp_path, "card3", 4 * GIB)
-    (tmp_path / "card3/device/mem_info_gtt_total").write_text(f"{30 * GIB}\n")
-    cards = AmdSensor(tmp_path).read()
-    assert figures(cards) == [("1", 16384, 15360)] and cards[0].rocm
-
-
-def test_an_older_amd_card_in_a_machine_with_much_ram_is_still_a_card(tmp_path):
-    amd_card(tmp_path, "card0", 4 * GIB)
-    (tmp_path / "card0/device/mem_info_gtt_total").write_text(f"{15 * GIB}\n")
-    assert figures(AmdSensor(tmp_path).read()) == [("0", 4096, 4096)]
-
-
-def test_amd_falls_back_on_the_library_where_sysfs_is_hidden(tmp_path, monkeypatch):
-    gpu = SimpleNamespace(
-        memory_info={"vram_size": 8 * GIB}, query_vram_usage=lambda: GIB, pci_slot="0000:03:00.0", name=None
-    )
-    monkeypatch.setitem(sys.modules, "pyamdgpuinfo", SimpleNamespace(detect_gpus=lambda: 1, get_gpu=lambda index: gpu))
-    assert figures(AmdSensor(tmp_path).read()) == [("0", 8192, 7168)]
-
-
 DCGM = """# HELP DCGM_FI_DEV_FB_FREE Free memory.
 DCGM_FI_DEV_FB_FREE{gpu="1",UUID="GPU-abcdef12-34",modelName="A \\"big\\" card",pod="a"} 6000
 DCGM_FI_DEV_FB_FREE{gpu="1",UUID="GPU-abcdef12-34",modelName="A \\"big\\" card",pod="b"} 6000
@@ -187,7 +144,7 @@ def test_three_exporters_give_the_same_card(page):
     assert (
         card.is_called("1") and card.is_called("card1" if page is NODE else "GPU-ABCDEF12") and not card.is_called("0")
     )
-    assert (card.spills, card.rocm) == (page is SMI, page is NODE)
+    assert (card.spills, card.hides_other_programs) == (page is SMI, page is not DCGM)
 
 
 @pytest.mark.parametrize("name", ['a "b" {c}, d="e"', "back\\slash\\", "显卡 ", "} 5"])
@@ -318,3 +275,34 @@ async def test_a_driver_that_is_slow_to_start_is_waited_for():
 
     sampler = Sampler(Source(LOCAL), sensor)
     assert [await sampler.read(), await sampler.read()] == [(card,)] * 2
+
+
+def cards_from(exporter, awaited):
+    def page():
+        return httpx.get(f"{exporter.url}/metrics", trust_env=False).text
+
+    with exporter:
+        wait_for(lambda: awaited in page(), 10)
+        return cards_on_page(page())
+
+
+def test_real_nvitop_exporter_is_read(real_stack, tmp_path):
+    (card := ledger.Card(tmp_path / "card", 8 * GIB)).set(other=GIB)
+    exporter, program = Server(tmp_path), install.program("nvitop-exporter", "1.7.2") / "nvitop-exporter"
+    exporter.command = [program, "--hostname", "here", "--bind-address", "127.0.0.1", "--port", exporter.port]
+    exporter.env = {"LD_LIBRARY_PATH": install.nvml(), "VGPU_DIR": card.folder}
+    assert [(each.name, *figures([each])) for each in cards_from(exporter, "gpu_memory_free_MiB{")] == [
+        ("Simulated GPU", ("0", 8192, 7168))
+    ]
+
+
+def test_real_node_exporter_is_read(real_stack, tmp_path):
+    machine = Sysfs(tmp_path)
+    machine.amd("card0", 512 * MIB, 500 * MIB, mem_info_gtt_total=16 * GIB)
+    machine.amd("card1", 16 * GIB, GIB, mem_info_gtt_total=16 * GIB, mem_info_vram_vendor="samsung")
+    exporter = Server(tmp_path)
+    exporter.command = [install.debian_program("prometheus-node-exporter", "usr/bin/prometheus-node-exporter")]
+    exporter.command += ["--collector.disable-defaults", "--collector.drm", f"--path.sysfs={tmp_path}/sys"]
+    exporter.command += [f"--web.listen-address=127.0.0.1:{exporter.port}"]
+    (card,) = cards_from(exporter, "node_drm_card_info{")
+    assert (figures([card]), card.hides_other_programs) == ([("1", 16384, 15360)], True)

@@ -151,13 +151,22 @@ def test_a_small_model_uses_what_a_first_run_leaves_and_the_next_game_has_its_ow
             assert home.chat_is_on_the_card()
 
 
+# NVML has no figure for unified memory, and the simulated card stands for the RAM.
+AS_THE_RAM = """
+import os, pathlib, psutil, types
+def ram(folder=pathlib.Path(os.environ["VGPU_DIR"])):
+    sizes = {file.suffix[1:]: int(file.read_text()) for file in folder.glob("gpu0.*")}
+    held = sum(size for name, size in sizes.items() if name[:3] == "pid" and psutil.pid_exists(int(name[3:])))
+    return types.SimpleNamespace(total=sizes["total"], available=max(0, sizes["total"] - sizes["other"] - held))
+psutil.virtual_memory = ram
+"""
+
+
 @pytest.mark.parametrize("is_unified", [True, False])
 def test_a_small_game_leaves_a_model_alone_in_96_gib(home, is_unified):
-    serve = home.set_up(96 * GIB).start()
-    # NVML has no figure for unified memory.
+    serve = home.set_up(96 * GIB, hurries=False)
     home.card.set(refusal=3 if is_unified else 0)
-    if is_unified:
-        serve.restart()
+    serve.after(AS_THE_RAM).start()
     assert home.chat_is_on_the_card()
     with home.playing("Cards") as game:
         home.wait_for("Cards has started")
@@ -169,8 +178,21 @@ def test_a_small_game_leaves_a_model_alone_in_96_gib(home, is_unified):
 def test_idle_models_leave_unified_memory_that_a_game_runs_short_of(home):
     serve = home.set_up(16 * GIB, hurries=False)
     home.card.set(refusal=3)
-    serve.after("from gpu_scaler.serve import games; games._SHORT_RAM_BYTES = 1 << 50").start()
+    serve.after(AS_THE_RAM).start()
     assert home.chat_is_on_the_card()
     with home.playing("Fox Hunt"):
-        wait_for(lambda: not (home.card.held or serve.promises), 10)
+        wait_for(lambda: not home.card.held, 10)
         assert home.chat_is_on_the_card()
+    assert set(home.ollama.loads) == {-1}
+
+
+def test_a_sensor_of_another_card_is_set_aside_with_a_finding_and_a_game_gets_the_whole_card(home, tmp_path):
+    serve = home.set_up()
+    serve.env["VGPU_DIR"] = Card(tmp_path / "another card", 24 * GIB).folder
+    serve.start()
+    assert home.chat_is_on_the_card()
+    wait_for(lambda: "is set aside for now, since it showed 0" in serve.run("status").stdout, 10)
+    assert "doctor --load" in serve.run("doctor").stdout
+    with home.playing("Fox Hunt"):
+        home.wait_for("Fox Hunt may have the GPU")
+        wait_for(lambda: not home.card.held, 10)

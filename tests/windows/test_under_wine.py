@@ -149,3 +149,18 @@ def test_a_start_at_login_that_fails_says_why(wine, scripted):
         assert "cannot listen on" in wine.gpu_scaler("status", "--ollama", scripted.url).stdout
     finally:
         wine.gpu_scaler("serve", "--not-at-login")
+
+
+COUNTERS = """
+from gpu_scaler.sensors.local import LocalSensor
+cards = (sensor := LocalSensor()).read()
+print([(card.id[:4], card.free_bytes >> 30, card.spills) for card in cards], *sensor.programs({1: "Fox Hunt"}).values())
+"""
+
+
+@pytest.mark.parametrize(("overrides", "card_id"), [("nvml=", "1002"), ("nvml=n", "GPU-")])
+def test_a_german_windows_counts_the_card_and_its_processes(wine, card, overrides, card_id):
+    card.set(other=GIB, game=1)
+    with wine.with_counters(overrides) as env:
+        ended = wine.run(python(), "-c", COUNTERS, env=env | {"VGPU_DIR": in_windows(card.folder)})
+    assert ended.stdout.strip() == f"[('{card_id}', 3, True)] Counter({{'Fox Hunt': {GIB}}})", ended.stderr

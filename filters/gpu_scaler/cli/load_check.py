@@ -79,7 +79,9 @@ async def _try_a_load(executor: Executor) -> _Trial:
 
 def _card_in_words(card: Card) -> str:
     sizes = f"{format_size(card.total_bytes)}, {format_size(card.free_bytes)} free before the load"
-    return f"{card.name}, {sizes}, {'spills' if card.spills else 'fails'} when full{', ROCm' if card.rocm else ''}"
+    traits = ["spills when full" if card.spills else "fails when full"]
+    traits += ["hides other programs"] if card.hides_other_programs else ["is the RAM"] if card.is_the_ram else []
+    return ", ".join([card.name, sizes, *traits])
 
 
 def _rows(trial: _Trial) -> Iterator[tuple[str, str]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import psutil
 
-from gpu_scaler.core.memory.cards import Card, Reading, SensorError, chosen_cards
+from gpu_scaler.core.memory.cards import Card, Reading, SensorError, chosen_cards, is_the_ram
 from gpu_scaler.core.memory.model import DRIVER_CONTEXT_BYTES
 from gpu_scaler.core.settings.typed_values import parse_card_size
 from gpu_scaler.sensors.local import LocalSensor
@@ -52,11 +52,13 @@ def room_as_given(sizes: Sequence[int]) -> Room:
 
 def room_here(held_bytes: int = 0) -> Room:
     """`held_bytes` is what Ollama's models hold, which it would unload to make room."""
-    sensor = LocalSensor()
     try:
-        cards = chosen_cards(sensor.read())
+        cards = chosen_cards(LocalSensor().read())
     except SensorError as error:
         raise InputError(f"{error}; give --card") from None
+    if is_the_ram(tuple(cards)):
+        note = "Unified memory: fitted to two thirds of the RAM. Moving layers to the CPU frees nothing here."
+        return Room((cards[0].total_bytes * 2 // 3,), note, unified=True)
     if cards:
         used = sum(card.total_bytes - card.free_bytes for card in cards)
         share = min(1.0, held_bytes / used) if used else 0
@@ -66,7 +68,4 @@ def room_here(held_bytes: int = 0) -> Room:
         ]
         note = "Fitted to the memory that is free now, less 400 MiB per card for the driver."
         return replace(_room_on(emptied, note), is_read_here=True)
-    if sensor.saw_unified_memory:
-        note = "Unified memory: fitted to two thirds of the RAM. Moving layers to the CPU frees nothing here."
-        return Room((ram_bytes() * 2 // 3,), note, unified=True)
     return Room((), "No GPU was found here, so this is for the CPU alone. Give --card to size a card.")

@@ -24,6 +24,9 @@ _METRICS = {
     "nvidia_smi_index": ("index", 1),
     "nvidia_smi_gpu_info": ("info", 1),
     "nvidia_smi_mig_mode_current": ("mig_mode", 1),
+    "gpu_memory_total_MiB": ("total", MIB),
+    "gpu_memory_used_MiB": ("used", MIB),
+    "gpu_memory_free_MiB": ("free", MIB),
     "node_drm_card_info": ("info", 1),
     "node_drm_memory_gtt_size_bytes": ("gtt", 1),
     "node_drm_memory_vram_size_bytes": ("total", 1),
@@ -92,11 +95,13 @@ def cards_on_page(page: str) -> list[Card]:
 
     if not any(map(_has_memory, figures.values())):
         raise SensorError(
-            "the exporter's page has no GPU memory metrics of dcgm-exporter, nvidia_gpu_exporter, "
+            "the exporter's page has no GPU memory metrics of dcgm-exporter, nvidia_gpu_exporter, nvitop-exporter "
             "or node_exporter (which needs --collector.drm)"
         )
     cards = [found for name in figures if (found := _exported_card(name, figures[name], labels[name]))]
-    if any(card.rocm for card in cards):
+    split = {card.index.partition(":")[0] for card in cards if card.is_mig_instance}
+    cards = [card for card in cards if card.index not in split]
+    if any("card" in each for each in labels.values()):
         cards = without_carve_outs(cards)
     if not cards:
         raise SensorError("the exporter shows only integrated GPUs, or the sum of a card's MIG instances")
@@ -117,10 +122,11 @@ def _exported_card(name: str, figures: dict[str, int], labels: dict[str, str]) -
         return None
     total = figures.get("total") or sum(figures.get(figure, 0) for figure in ("used", "free", "reserved"))
     # Only node_exporter has this label, and it reads only AMD's driver.
-    rocm = "card" in labels
-    if not total or (rocm and looks_integrated(total, figures.get("gtt", 0), labels.get("memory_vendor", ""))):
+    is_amds = "card" in labels
+    if not total or (is_amds and looks_integrated(total, figures.get("gtt", 0), labels.get("memory_vendor", ""))):
         return None
     free = figures["free"] if "free" in figures else total - figures["used"]
-    model = labels.get("modelName") or labels.get("name") or "GPU"
+    model = labels.get("modelName") or labels.get("name") or labels.get("devicename") or "GPU"
     spills = labels.get("driver_model_current") == "WDDM"
-    return Card(name, _index_of(name, figures, labels), model[:60], total, min(total, max(0, free)), spills, rocm)
+    index, free = _index_of(name, figures, labels), min(total, max(0, free))
+    return Card(name, index, model[:60], total, free, spills, hides_other_programs=spills or is_amds)

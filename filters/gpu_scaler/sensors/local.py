@@ -1,38 +1,70 @@
-"""This machine's cards, whoever made them. These calls block."""
+"""This machine's cards, whoever made them, each from the first sensor that reads it."""
 
-import platform
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
 
-from gpu_scaler.core.memory.cards import Card, SensorError
+from gpu_scaler.core.memory.cards import Card, SensorError, without_carve_outs
 from gpu_scaler.sensors.amd import AmdSensor
+from gpu_scaler.sensors.intel import IntelSensor
 from gpu_scaler.sensors.nvidia import NvidiaSensor
+from gpu_scaler.sensors.ram import AppleSensor
+from gpu_scaler.sensors.sensor import Names, Sensor
+from gpu_scaler.sensors.windows import WindowsSensor
 
 
-class LocalSensor:
+class LocalSensor(Sensor):
     def __init__(self, nvidia: NvidiaSensor | None = None) -> None:
-        self._nvidia, self._amd = nvidia or NvidiaSensor(), AmdSensor()
+        self._sensors = [nvidia or NvidiaSensor(), AmdSensor(), IntelSensor(), WindowsSensor(), AppleSensor()]
         self._one_at_a_time = threading.Lock()
-
-    @property
-    def saw_unified_memory(self) -> bool:
-        is_apple_silicon = (platform.system(), platform.machine()) == ("Darwin", "arm64")
-        return is_apple_silicon or self._nvidia.saw_unified_memory or self._amd.saw_unified_memory
+        # For each sensor's own id of a card, the one that it has in a reading. Empty where that is not known.
+        self._ids: dict[str, str] = {}
 
     def read(self) -> list[Card]:
-        try:
-            with self._one_at_a_time:
-                return self._nvidia.read() or self._amd.read()
-        except SensorError:
-            # A machine with an AMD card may have what is left of an NVIDIA driver.
-            if cards := self._amd.read():
-                return cards
-            raise
-
-    def programs(self, names: Mapping[int, str]) -> Mapping[str, Mapping[str, int]]:
+        """One maker's broken driver hides no other's card. Unified memory is ignored beside a card."""
+        cards: list[Card] = []
+        errors: list[SensorError] = []
         with self._one_at_a_time:
-            return self._nvidia.programs(names)
+            self._ids = {}
+            for sensor in self._sensors:
+                try:
+                    cards += self._new_among(sensor.read(), cards)
+                except SensorError as error:
+                    errors.append(error)
+        if errors and not cards:
+            raise errors[0]
+        return [card for card in cards if not card.is_the_ram] or cards
+
+    def _new_among(self, found: list[Card], known: list[Card]) -> list[Card]:
+        """Windows counts NVIDIA's cards too, and the two share only their names. Each new one gets a free index."""
+        new: list[Card] = []
+        for card in found:
+            twins = [each.id for each in known if card.spills and each.name == card.name]
+            self._ids[card.id] = card.id if not twins else twins[0] if len(twins) == 1 else ""
+            if not twins and card in (without_carve_outs([*known, card]) if known else found):
+                taken = {each.index for each in (*known, *new)}
+                new.append(
+                    replace(card, index=next(str(n) for n in count() if str(n) not in taken))
+                    if card.index in taken
+                    else card
+                )
+        return new
+
+    def programs(self, names: Names) -> Mapping[str, Mapping[str, int]]:
+        found: dict[str, Mapping[str, int]] = {}
+        with self._one_at_a_time:
+            for sensor in self._sensors if self._ids else ():
+                with suppress(SensorError):
+                    found |= {
+                        self._ids[card]: held
+                        for card, held in sensor.programs(names).items()
+                        if held and self._ids.get(card)
+                    }
+        return found
 
     def close(self) -> None:
         with self._one_at_a_time:
-            self._nvidia.close()
+            for sensor in self._sensors:
+                sensor.close()

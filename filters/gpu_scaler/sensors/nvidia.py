@@ -1,23 +1,24 @@
-"""NVIDIA cards, through NVML. These calls block."""
+"""NVIDIA cards, through NVML."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PureWindowsPath
 
 from gpu_scaler.addresses import is_on_windows
 from gpu_scaler.core.memory.cards import Card, SensorError
 from gpu_scaler.sensors.nvml import Nvml, NvmlCode, NvmlError, NvmlHandle
+from gpu_scaler.sensors.ram import ram_as_a_card
+from gpu_scaler.sensors.sensor import Names, Sensor
 
 # The one driver model on Windows under which a card manages its own memory, as it does on Linux.
 _TCC = 1
 
 
-class NvidiaSensor:
+class NvidiaSensor(Sensor):
     def __init__(self, binding: type[Nvml] = Nvml) -> None:
         self._binding = binding
         self._nvml: Nvml | None = None
-        self.saw_unified_memory = False
 
     def read(self) -> list[Card]:
         """No cards where there is no driver, which is usual in a container."""
@@ -35,11 +36,8 @@ class NvidiaSensor:
         nvml.shut_down_fully()
         raise SensorError(f"NVML lost the GPU: {cause}")
 
-    def programs(self, names: Mapping[int, str]) -> dict[str, Counter[str]]:
-        """By card, what each program holds, as far as the driver tells. An old one lacks these calls.
-
-        `names` are for the processes that are known by another name than their program's.
-        """
+    def programs(self, names: Names) -> dict[str, Counter[str]]:
+        """An old driver lacks these calls. In a container it gives the host's processes, so it has to name them too."""
         found: dict[str, Counter[str]] = {}
         if not (nvml := self._nvml):
             return found
@@ -63,15 +61,22 @@ class NvidiaSensor:
             for number, instance in (instances or {}).items():
                 yield from self._card(nvml, instance, f"{index}:{number}")
         except NvmlError as error:
-            # Unified memory (GB10) has no figure of its own, and a container may be kept from some cards.
+            # A container may be kept from some cards.
             if error.code not in (NvmlCode.NOT_SUPPORTED, NvmlCode.NO_PERMISSION):
                 raise
-            self.saw_unified_memory |= error.code == NvmlCode.NOT_SUPPORTED
 
     def _card(self, nvml: Nvml, device: NvmlHandle, index: str) -> Iterator[Card]:
-        total, free = nvml.total_and_free_bytes(device)
+        try:
+            total, free = nvml.total_and_free_bytes(device)
+        except NvmlError as error:
+            if error.code != NvmlCode.NOT_SUPPORTED:
+                raise
+            # Unified memory, as on a GB10, has no figure of its own.
+            yield ram_as_a_card(nvml.uuid(device), index, nvml.name(device))
+            return
         if total:
-            yield Card(nvml.uuid(device), index, nvml.name(device), total, free, _spills(nvml, device))
+            spills = _spills(nvml, device)
+            yield Card(nvml.uuid(device), index, nvml.name(device), total, free, spills, hides_other_programs=spills)
 
 
 def _spills(nvml: Nvml, device: NvmlHandle) -> bool:
@@ -81,7 +86,7 @@ def _spills(nvml: Nvml, device: NvmlHandle) -> bool:
         return is_on_windows()
 
 
-def _programs_on(nvml: Nvml, device: NvmlHandle, names: Mapping[int, str]) -> Counter[str]:
+def _programs_on(nvml: Nvml, device: NvmlHandle, names: Names) -> Counter[str]:
     held: Counter[str] = Counter()
     for pid, size_bytes in nvml.processes(device).items():
         with suppress(NvmlError):

@@ -18,10 +18,12 @@ _EXPORTER_PATIENCE_SECONDS = 0.5
 # The first reading also starts the driver, and any can be held up by Open WebUI's own work.
 _LOCAL_PATIENCE_SECONDS = 2.0
 _GIVE_UP_SECONDS = 5.0
+# By default, dcgm-exporter reads the cards every 30 s.
+_EXPORTER_LAG_SECONDS = 35
 # Longer than a round of the watcher.
 _REST_AFTER_SECONDS = 3.0
 
-Sensor = Callable[[], Awaitable[list[Card]]]
+Read = Callable[[], Awaitable[list[Card]]]
 
 
 class RestingSensor:
@@ -47,7 +49,7 @@ class RestingSensor:
         threading.Thread(target=self._local.close, daemon=True).start()
 
 
-def sensor_for(source: Source, http: httpx.AsyncClient, local: RestingSensor) -> Sensor:
+def sensor_for(source: Source, http: httpx.AsyncClient, local: RestingSensor) -> Read:
     async def read() -> list[Card]:
         if source.sensor == LOCAL:
             cards = await local.read()
@@ -64,9 +66,10 @@ def sensor_for(source: Source, http: httpx.AsyncClient, local: RestingSensor) ->
 
 
 class Sampler:
-    def __init__(self, source: Source, sensor: Sensor) -> None:
+    def __init__(self, source: Source, sensor: Read) -> None:
         self._name, self._sensor = str(source), sensor
         self._patience_seconds = _LOCAL_PATIENCE_SECONDS if source.sensor == LOCAL else _EXPORTER_PATIENCE_SECONDS
+        self.lag_seconds = 0 if source.sensor == LOCAL else _EXPORTER_LAG_SECONDS
         self._asking: asyncio.Task[Reading | Exception] | None = None
         self._slow = False
         # False once the sensor has said that this machine has no card, as it does in most containers.

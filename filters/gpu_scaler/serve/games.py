@@ -11,8 +11,6 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-import psutil
-
 from gpu_scaler.addresses import is_this_machine
 from gpu_scaler.core.settings.typed_values import LOCAL
 from gpu_scaler.core.state.holders import Programs
@@ -37,8 +35,6 @@ _GAMES_KEY, _NOTABLE_BYTES = "games", GIB
 _DRAWING_RAM_BYTES = GIB
 # A dedicated server holds as much, and draws nothing. An "Observer" is none.
 _SERVER_NAME = re.compile("(?<!ob)server|dedicated", re.IGNORECASE)
-# Where the GPU's memory is the system's, idle models leave for a game once less than this is free.
-_SHORT_RAM_BYTES = 4 * GIB
 
 
 class _Claim:
@@ -149,7 +145,9 @@ class GameWatch:
             await executor.look()
             programs = await station.runtime.programs_on(executor.machine)
         view = await executor.view()
-        self._has_read_a_card |= bool(view.observation.reading)
+        self._has_read_a_card = (
+            self._has_read_a_card or bool(view.observation.reading)
+        ) and executor.machine.trusts_its_sensor
         self._takings.measure(view, programs, time.monotonic())
         for name, claim in self._claims.items():
             size_bytes = await self._size_for(name, view) if executor.acts and station.valves.share_gpu else 0
@@ -202,10 +200,6 @@ class GameWatch:
             return size_bytes
         run.is_singled_out = False
         draws = run.is_starting(now) or await asyncio.to_thread(_seems_to_draw, name, self._families[name])
-        if self._station.sensor.saw_unified_memory:
-            # A layer on the CPU frees nothing there, so memory is set aside only for as long as idle models leave.
-            has_idle_models = any(model.most_bytes and not model.is_busy for model in view.models())
-            draws = draws and has_idle_models and psutil.virtual_memory().available < _SHORT_RAM_BYTES
         return WHOLE_CARD_BYTES if draws else 0
 
 

@@ -40,13 +40,13 @@ class Station:
     runtime: Runtime
 
     def __init__(self, settings: ServeSettings) -> None:
-        self.settings, self.meter, self.sensor = settings, PrometheusMeter(), LocalSensor(NvidiaSensor(PyNvml))
+        self.settings, self.meter = settings, PrometheusMeter()
         self._key, self._kinds = server_key(settings.ollama_url), tenant_kinds()
         self.backend, self._shared = WrittenBehind(state_file(self._key)), SharedSettings()
         self.valves, self.intake = self._valves_under(self._shared), Intake(most_requests())
 
     async def open(self) -> None:
-        host = Host(self._deployment, self._tenants, lambda: self.meter, self.sensor)
+        host = Host(self._deployment, self._tenants, lambda: self.meter, LocalSensor(NvidiaSensor(PyNvml)))
         self.runtime = await Runtime.start(self.backend, host=host)
         stored = await self.runtime.store.read(_SHARED_KEY, _SharedValves)
         self._shared = SharedSettings(stored.valves, stored.cards)

@@ -1,6 +1,6 @@
 """What each running game holds of the cards. No I/O, and no clock.
 
-The driver's figure for a game's own processes goes first. Windows and AMD give none. There, what the cards have lost
+The driver's figure for a game's own processes goes first. Where it gives none, what the cards have lost
 since the games began, but for what the tenants keep, is put down to the game that started last.
 """
 

@@ -11,7 +11,7 @@ from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.settings.typed_values import LOCAL
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.history import HOUR_SECONDS
-from gpu_scaler.core.state.ledger import ServerState
+from gpu_scaler.core.state.ledger import Ledger, ServerState
 from gpu_scaler.core.steps.tell import MOST_CUTS
 from gpu_scaler.faults import described
 from gpu_scaler.page.report import Problem, ServerReport
@@ -123,14 +123,22 @@ def _cuts(report: ServerReport, state: ServerState, now: float) -> Iterator[Prob
 
 
 def about_a_server(
-    report: ServerReport, server: Server, state: ServerState, now: float, is_serve: bool
+    report: ServerReport, server: Server, ledger: Ledger, now: float, is_serve: bool
 ) -> Iterator[Problem]:
     """`is_serve` if that is what this runs in."""
+    state = ledger.servers[server.key]
     if report.error:
         where = "give gpu-scaler serve its address" if is_serve else "correct its address under Connections"
         ollama = "The Ollama behind" if report.url != server.key else "Ollama at"
         yield Problem(f"{ollama} {report.url} does not answer", f"Start it, or {where}.", True)
-    if not report.cards:
+    if not server.machine.trusts_its_sensor:
+        yield Problem(
+            f"The GPU reading for {report.url} is set aside for now, since {ledger.sensor.words}",
+            "Failed replies are still retried. Check that it is of the card that Ollama uses. If it is, please send us "
+            "the report of gpu-scaler doctor --load.",
+            True,
+        )
+    elif not report.cards:
         yield _about_the_reading(report, server.machine.sampler.error if server.machine.sampler else "", is_serve)
     with suppress(InputError):
         if parse_version(report.version) > parse_version(NEWEST_OLLAMA):

@@ -71,8 +71,8 @@ class LocalController:
         if not report.error:
             await executor.look()
         await executor.play(Reported(executor.request))
-        now, state = time.time(), (await executor.view()).server
-        findings = [*about_a_server(replace(report, url=name), server, state, now, self._runs_in_serve), *slow]
+        now, ledger = time.time(), (await executor.view()).ledger
+        findings = [*about_a_server(replace(report, url=name), server, ledger, now, self._runs_in_serve), *slow]
         digest = Digest(now - wanted.seconds, now, wanted.most)
         if not await server.journal.read(now - wanted.seconds, digest.add):
             text = f"Part of the history of {name} could not be read, so the picture and the counts lack it"
@@ -121,7 +121,8 @@ async def _as_it_is_now(server: Server, valves: AdminValves, name: str) -> tuple
     """With a finding for each model that is slow, in which the server has this name."""
     ledger = (await Executor.for_the_cards("", valves, server).view()).ledger
     state = ledger.servers[server.key]
-    cards = (await server.machine.sampler.read(patient=True) if server.machine.sampler else None) or ()
+    sampler = server.machine.sampler if server.machine.trusts_its_sensor else None
+    cards = (await sampler.read(patient=True) if sampler else None) or ()
     report = ServerReport(
         server.key,
         cards=cards,

@@ -80,10 +80,16 @@ class Machine:
         # Those that renew or end this worker's holds. The event loop itself holds a task only weakly.
         self.tasks: set[asyncio.Task[None]] = set()
         self._moved_in: set[str] = set()
+        # As the ledger last had it.
+        self._sensor_set_aside = Backoff()
         self._rests: dict[str, Backoff] = defaultdict(Backoff)
         self._listings: dict[str, Listing] = {}
         # Pairs of addresses that have been seen to lead to one Ollama.
         self._twins: set[frozenset[str]] = set()
+
+    @property
+    def trusts_its_sensor(self) -> bool:
+        return not self._sensor_set_aside.holds_back(time.time())
 
     def keep(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         self.tasks.add(task := asyncio.create_task(work))
@@ -96,7 +102,9 @@ class Machine:
 
         def once_all_are_in(ledger: Ledger) -> tuple[ResultT] | None:
             self._moved_in &= ledger.servers.keys()
-            return (change(ledger),) if keys <= self._moved_in else None
+            result = (change(ledger),) if keys <= self._moved_in else None
+            self._sensor_set_aside = ledger.sensor.set_aside
+            return result
 
         while not (result := await self.store.update(self.key, Ledger, once_all_are_in)):
             for key in keys - self._moved_in:
@@ -173,7 +181,7 @@ class Machine:
         return None
 
     async def _reading(self, is_wanted: bool, steady: bool) -> Reading | None:
-        if not (self.sampler and is_wanted):
+        if not (self.sampler and is_wanted and self.trusts_its_sensor):
             return None
         return await (self.sampler.read_when_steady() if steady else self.sampler.read())
 
@@ -195,6 +203,7 @@ class Machine:
             return Observation(at=at, model=server.catalog.last_known(model))
         vram_bytes = 0 if reading else server.vram_bytes
         seen = Observation(at=at, listings=listings, doubles=doubles, reading=reading, vram_bytes=vram_bytes)
+        seen = replace(seen, lag_seconds=self.sampler.lag_seconds if self.sampler else 0)
         waiting = {turn.id: turn.lane.model[0] for turn in islice(self.queue.waiting(), MOST_HOLDS_OF_A_KIND)}
         seen = replace(seen, has_an_old_listing=any(isinstance(rows, OldListing) for rows in answers), waiting=waiting)
         self.last_seen = seen = await self._described(seen, server, model)
@@ -216,6 +225,6 @@ class Machine:
         at, seen = time.time(), self.last_seen
         row = seen.row_of(server.key, model) if 0 <= at - seen.at < _RECENT_SECONDS else None
         is_staying = row is not None and row.expires_at > at + _RECENT_SECONDS and 0 < row.size_bytes == row.vram_bytes
-        if is_staying and seen.reading and self.sampler and await self.sampler.read() == seen.reading:
+        if is_staying and seen.reading and await self._reading(True, False) == seen.reading:
             return await self._described(replace(seen, at=at), server, model)
         return await self.look(server, model)

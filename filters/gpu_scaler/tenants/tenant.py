@@ -45,7 +45,7 @@ class Holdings:
 
 
 def card_seen(total_bytes: int, free_bytes: int, spills: bool = False) -> Card:
-    return Card("tenant", "0", "", max(1, total_bytes), min(total_bytes, max(0, free_bytes)), spills)
+    return Card("tenant", "0", "", max(1, total_bytes), min(total_bytes, max(0, free_bytes)), spills, spills)
 
 
 class Tenant(ABC):

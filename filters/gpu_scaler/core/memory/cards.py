@@ -23,12 +23,10 @@ class Card:
     free_bytes: int
     # Windows moves what does not fit into shared memory, where it is slow, instead of failing.
     spills: bool = False
-    rocm: bool = False
-
-    @property
-    def hides_other_programs(self) -> bool:
-        """On Windows and under ROCm, the free memory that a program is told of leaves out games and the desktop."""
-        return self.spills or self.rocm
+    # The free memory that a program is told of leaves out games and the desktop, as on Windows and under ROCm.
+    hides_other_programs: bool = False
+    # Unified memory, where a layer that moves to the CPU frees nothing.
+    is_the_ram: bool = False
 
     @property
     def brim_percent(self) -> float:
@@ -59,6 +57,10 @@ class Card:
 
 
 Reading = tuple[Card, ...]
+
+
+def is_the_ram(reading: Reading | None) -> bool:
+    return any(card.is_the_ram for card in reading or ())
 
 
 def noise_bytes(reading: Reading) -> int:

@@ -92,4 +92,7 @@ def choose(situation: Situation) -> Choice:
     weighed = [Weighed(situation.unchanged, objection, 0 if stays else seconds_of(situation, situation.unchanged))]
     if not is_settled:
         weighed += [_weighed(situation, plan) for plan in candidates(situation, partial(_is_possible, situation))]
+    if situation.is_in_ram_anyway and all(each.objection for each in weighed):
+        # Neither an unload nor a shorter context helps, and there is no CPU to retreat to.
+        situation.must_change, weighed[0] = False, weighed[0]._replace(objection=None)
     return Choice(situation, weighed)

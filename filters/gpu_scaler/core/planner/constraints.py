@@ -161,6 +161,12 @@ def _is_not_under_pressure(situation: Situation, plan: Plan) -> bool:
     return memory.used_percent <= valves.tolerated_percent and not (is_squeezed or is_filled)
 
 
+def _moves_no_layer_in_vain(situation: Situation, plan: Plan) -> bool:
+    if plan.is_unchanged or not situation.is_in_ram_anyway:
+        return True
+    return situation.is_as_asked(plan) and plan.layers >= min(situation.allowed_layers, situation.unchanged.layers)
+
+
 def _can_start(situation: Situation, plan: Plan) -> bool:
     """llama-server's own fit computes on the card even with no layer there, and fails if it has no room for that."""
     if not (plan.way is Way.OWN_FIT and situation.has_a_reading and plan.sizing and plan.memory):
@@ -298,6 +304,7 @@ LESSON_WORDS = "This model ran out of GPU memory earlier"
 LIMITS = (
     Constraint(_keeps_to_the_ceiling, "num_gpu is {s.ceiling}", Cause.USER),
     Constraint(_can_mend_the_failure, "It would fail as before", Cause.FAILURE),
+    Constraint(_moves_no_layer_in_vain, "A layer on the CPU frees nothing, since the GPU's memory is the RAM"),
     Constraint(_fits_beside_the_holds, "GPU memory is set aside for {s.waiting_for}"),
     Constraint(_is_not_under_pressure, "GPU memory is {s.memory.used_percent:.0f}% full"),
     Constraint(_steps_down, "GPU memory was full"),

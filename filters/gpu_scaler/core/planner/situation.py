@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gpu_scaler.core.errors import FailureKind
-from gpu_scaler.core.memory.cards import Card, Memory
+from gpu_scaler.core.memory.cards import Card, Memory, is_the_ram
 from gpu_scaler.core.memory.model import RunnerOptions, Sizing
 from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, WAVER_BYTES
 from gpu_scaler.core.settings.valves import AdminValves
@@ -342,6 +342,12 @@ class Situation:
     @property
     def limit_percent(self) -> float:
         return _LIFTED_PERCENT if self.lacks_ram else self.valves.scaling_start
+
+    @property
+    def is_in_ram_anyway(self) -> bool:
+        """On unified memory, fewer layers help only against a failure, since the GPU may use only part of the RAM."""
+        has_failed = self.setback or any(demand.lesson for demand in self.state.demands.values())
+        return is_the_ram(self.view.observation.reading) and not has_failed
 
     @property
     def has_several_cards(self) -> bool:

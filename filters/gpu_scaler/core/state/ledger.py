@@ -420,6 +420,25 @@ class TenantState(Stored):
     emptied_left_bytes: int = 0
 
 
+class SensorTrial(Stored):
+    """A load, with which the sensor is to be compared once it has had the time to show it."""
+
+    due_at: float
+    # What /api/ps listed for all models together afterwards, and the least that they hold if that is right.
+    listed_bytes: int
+    least_used_bytes: int
+    # The bounds of what may be free. None if something else may have moved during the load.
+    free_bytes: tuple[int, int] | None
+
+
+class SensorRecord(Stored):
+    trial: SensorTrial | None = None
+    # How many loads in a row it has disagreed with, and the latest in words.
+    disagreements: int = 0
+    words: str = ""
+    set_aside: Backoff = Backoff()
+
+
 class Ledger(Stored):
     """The cards that one sensor reads, and everything that lives on them."""
 
@@ -443,6 +462,7 @@ class Ledger(Stored):
     # How far a worker's clock was found to lag behind the stored times, and when that was last seen.
     clock_lag_seconds: float = 0
     clock_lagged_at: float = 0
+    sensor: SensorRecord = SensorRecord()
 
 
 class ConversationState(Document):

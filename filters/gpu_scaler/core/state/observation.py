@@ -122,6 +122,8 @@ class Observation:
     # A listing is an earlier one, since its Ollama must not be asked while it loads a model.
     has_an_old_listing: bool = False
     reading: Reading | None = None
+    # How old the figures of a reading may be.
+    lag_seconds: float = 0
     # With no reading: the card's size as the admin gave it.
     vram_bytes: int = 0
     # None until a step asks for it, since it takes calls that most requests can do without.

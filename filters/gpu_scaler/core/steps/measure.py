@@ -25,6 +25,7 @@ from gpu_scaler.core.state.view import ModelView
 from gpu_scaler.core.steps.events import Finished, FirstToken, Measurement, Outcome
 from gpu_scaler.core.steps.learn import on_timed_reply
 from gpu_scaler.core.steps.records import Settled, Taught
+from gpu_scaler.core.steps.trust import begin_trial
 from vram_estimator.listing import Clues, Load
 
 _NO_STAY_SECONDS = 900
@@ -147,6 +148,8 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
         if placement.is_partial or room_bytes > state.tight_room_bytes + WAVER_BYTES:
             state.tight_room_bytes = room_bytes if placement.is_partial else 0
     if sizing and (reading := view.reading):
+        taken = _taken_bytes(view, placement)
+        begin_trial(view, (resident.vram_bytes, load.gpu_bytes), sum(taken) if taken else None)
         _note_footprint(view, placement, sizing, reading, measurement)
     if placement.num_gpu is None and placement.neighbour_bytes:
         # Whether Ollama pushed out more than this model's own size to load it.

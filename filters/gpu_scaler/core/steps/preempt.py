@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from gpu_scaler.core.memory.cards import Card, noise_bytes
+from gpu_scaler.core.memory.cards import Card, is_the_ram, noise_bytes
 from gpu_scaler.core.memory.series import (
     CALM_RANGE_BYTES,
     LATELY_SECONDS,
@@ -133,9 +133,10 @@ def on_claimed(view: MachineView, event: Claimed) -> Outcome:
 def interruptions(view: MachineView, moves_pins: bool) -> tuple[Interrupt, ...]:
     """For the requests that keep a program from its memory, where the idle models cannot make enough room.
 
-    A load that began after the program came has been planned around it.
+    A load that began after the program came has been planned around it. On unified memory, a reply could go nowhere.
     """
-    if not (view.valves.unload_idle_models and (programs := view.waiting_programs())):
+    programs = view.waiting_programs()
+    if not (view.valves.unload_idle_models and programs) or is_the_ram(view.observation.reading):
         return ()
     movable = [model for model in view.models() if model.most_bytes and (moves_pins or not model.is_pinned)]
     came_at, requests = max(hold.since for hold in programs.values()), holds_of(view.ledger, *OF_A_REQUEST)

@@ -56,6 +56,7 @@ from gpu_scaler.core.steps.preempt import (
 from gpu_scaler.core.steps.records import Audience, Decided, Noted, Record, server_concerned
 from gpu_scaler.core.steps.recover import on_failed
 from gpu_scaler.core.steps.tell import on_explained, on_truncated
+from gpu_scaler.core.steps.trust import judge_the_sensor
 
 MAX_NOTES = 20
 # In place of a model's name, for what concerns them all.
@@ -73,6 +74,7 @@ def step(ledger: Ledger, observation: Observation, event: Event, now: float) -> 
     view = (ModelView if request.model else MachineView)(ledger, observation, request, now)
     loads = other_loads(view) if isinstance(event, Requested | Watched | RoomWanted | Reported) else []
     outcome = _dispatch(view, event)
+    judge_the_sensor(view)
     ended = (order_ended(hold, min(now, hold.until)) for owner, hold in orders.items() if owner not in ledger.holds)
     return replace(outcome, records=(*loads, *ended, *(record for record in outcome.records if _note(view, record))))
 
