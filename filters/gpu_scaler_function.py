@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+9bd2150
+version: 0.2.0+04f88e6
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -495,7 +495,7 @@ def chosen_cards(cards: list[Card], names: Sequence[str] = ()) -> list[Card]:
     if len(named) > 1 and not whole:
         raise SensorError(
             f"Ollama can use only one of the MIG instances {', '.join(card.index for card in named)}; "
-            f"name it in the GPU sources valve, like 'cards {named[0].index}'"
+            f"name it in the valve 'GPU sources', like 'cards {named[0].index}'"
         )
     return whole or named
 
@@ -4315,6 +4315,11 @@ class LenientValves(BaseModel):
     def title_of(cls, name: str) -> str:
         return str(cls.model_fields[name].title).removeprefix(ADVANCED)
 
+    @classmethod
+    def in_words(cls, name: str) -> str:
+        """Every message names a valve in this way, so that `serve` can put its own setting there."""
+        return f"the valve '{cls.title_of(name)}'"
+
     @property
     def mistakes(self) -> list[str]:
         return [
@@ -5784,6 +5789,8 @@ OF_A_REQUEST = (HoldKind.USE, *LOADING)
 OF_A_PROGRAM = (HoldKind.ORDER, HoldKind.JOB)
 # The owner of an admin's release. It alone has an end that is known, since other orders are renewed.
 BY_HAND = "release"
+# What memory is set aside for under a release.
+AN_ADMIN = "an admin"
 _MOST_LAPSED = 16
 # The workers' clocks may differ by this much.
 _CLOCK_SLACK_SECONDS = 2
@@ -9765,6 +9772,8 @@ class Caller:
     is_known: bool = False
     # By a header or a setting, which nothing else overrules.
     is_stated: bool = False
+    # What the page of `serve` calls it.
+    label: str = ""
 
     def stated(self, priority: Priority | None) -> "Caller":
         """A title stays behind its chat."""
@@ -10032,11 +10041,14 @@ class AttemptFailed:
     is_a_first_crash: bool = False
     # `serve` has given up, and the function that sent the request may turn to another server.
     is_handed_back: bool = False
+    # A title fails with its chat, and nobody misses it.
+    is_a_task: bool = False
     audience = Audience.NOBODY
 
     def __str__(self) -> str:
         outcome = "retried" if self.is_retried else "left to any other server" if self.is_handed_back else "lost"
-        return f"A request failed ({self.kind.replace('_', ' ')}), and was {outcome}"
+        what = "background task" if self.is_a_task else "request"
+        return f"A {what} failed ({self.kind.replace('_', ' ')}), and was {outcome}"
 
 
 @dataclass(frozen=True)
@@ -11908,7 +11920,7 @@ from gpu_scaler.core.memory.cards import Memory
 from gpu_scaler.core.memory.context import ladder, rung_for
 from gpu_scaler.core.memory.model import Sizing
 from gpu_scaler.core.planner.advice import slowness_of, smaller_settings, state_in_words
-from gpu_scaler.core.state.ledger import Note, Placement
+from gpu_scaler.core.state.ledger import Cause, Note, Placement
 from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.state.view import ModelView
 from gpu_scaler.core.steps.events import Explained, Outcome, Truncated
@@ -11924,7 +11936,9 @@ def _is_owed_to_the_log(placement: Placement, slowness: str) -> bool:
 
 
 def _is_owed_to_the_user(placement: Placement, slowness: str, told: str | None) -> bool:
-    return told is not None and (told != slowness or not placement.announced)
+    """That a model has its layers back is no news to a chat that was never slow."""
+    is_news = not placement.announced and (bool(slowness) or placement.cause is not Cause.RAISE)
+    return told is not None and (told != slowness or is_news)
 
 
 def needs_explaining(placement: Placement, ceiling: int | None, told: str | None) -> bool:
@@ -14609,6 +14623,7 @@ from gpu_scaler.core.steps.records import (
     Cut,
     HandedOver,
     JobFailed,
+    Noted,
     OrderEnded,
     Queued,
     Record,
@@ -14721,7 +14736,7 @@ def _entry_for(model: str, record: Record, now: float) -> Entry | None:
             entry.kind = HAND_OVER
         case AttemptFailed():
             entry.kind = CRASH if record.is_a_first_crash else DECISION
-            entry.is_a_loss = not (record.is_retried or record.is_handed_back)
+            entry.is_a_loss = not (record.is_retried or record.is_handed_back or record.is_a_task)
         case JobFailed():
             entry.is_a_loss = True
         case OrderEnded():
@@ -14752,6 +14767,8 @@ class Journal:
         self._taking: asyncio.Task[None] | None = None
         self._writing: asyncio.Task[None] | None = None
         self._is_stopped = False
+        # None until the server has been asked.
+        self._is_up: bool | None = None
 
     def _key(self, hour: int) -> str:
         return f"history {self._server_key} {hour % HOURS_KEPT}"
@@ -14778,6 +14795,16 @@ class Journal:
                 self._news_at(now).rates.append(_rate_of(model, record))
             if self._metrics:
                 self._metrics.count(self._server_key, model, record)
+
+    def note_whether_up(self, is_up: bool) -> None:
+        was_up, self._is_up = self._is_up, is_up
+        if was_up in (None, is_up):
+            return
+        self.note("", Noted("Ollama answers again" if is_up else "Ollama stopped answering"))
+        if not is_up:
+            # The last snapshot would keep its models on the chart.
+            self._latest, self._last_seen = Snapshot(at=round(time.time(), 1), cards=[]), Observation(at=0)
+            self._news_at(self._latest.at).snapshots.append(self._latest)
 
     def see(self, observation: Observation) -> None:
         seconds = abs(observation.at - self._last_seen.at)
@@ -15515,6 +15542,12 @@ class Place:
         self._queue, self._line, self.turn = queue, queue.line, turn
         self._is_let_in, self._is_turned_away = asyncio.Event(), False
         self._limit: asyncio.Timeout | None = None
+        # What it has been put off for, such as a game.
+        self.put_off_for = ""
+
+    @property
+    def awaited(self) -> str:
+        return self.put_off_for or ("another model's replies" if self.turn.lane.rivals else "the replies before it")
 
     def let_in(self, is_turned_away: bool = False) -> None:
         self._is_turned_away |= is_turned_away
@@ -15910,6 +15943,7 @@ from itertools import combinations, islice
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
+from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.memory.cards import Reading
 from gpu_scaler.core.memory.model import Model, Resident
 from gpu_scaler.core.settings.names import server_key
@@ -16072,7 +16106,14 @@ class Machine:
         if is_asked or not self._rests[server.key].holds_back(time.monotonic()):
             started = time.monotonic()
             with failing_open(f"no list of loaded models from {server.key}", remedy=CHECKED_BY_THE_STATUS):
-                residents = await self.residents(server, asker, is_awaited)
+                try:
+                    residents = await self.residents(server, asker, is_awaited)
+                except UpstreamError as error:
+                    # One that is only slow to answer still has its models.
+                    if error.failure.unreachable:
+                        server.journal.note_whether_up(False)
+                    raise
+                server.journal.note_whether_up(True)
                 self._rests.pop(server.key, None)
                 return residents
             if time.monotonic() - started >= QUICK_SECONDS:
@@ -17673,7 +17714,9 @@ def _as_the_driver_counts(
 ) -> tuple[dict[str, int], dict[str, int]]:
     """The models get what Ollama's processes hold. Far more than they explain is a router's, or a load's on its way."""
     runners = {name: size for name, size in programs.items() if _OLLAMAS_PROGRAMS.match(name)}
-    others = {name: size for name, size in programs.items() if name not in runners and size >= _LEAST_NAMED_BYTES}
+    # A process that has just crashed still holds memory, and no longer has a name.
+    named = {name: size for name, size in programs.items() if name.strip() and size >= _LEAST_NAMED_BYTES}
+    others = {name: size for name, size in named.items() if name not in runners}
     held_bytes, explained_bytes = sum(runners.values()), sum(models.values())
     if held_bytes > explained_bytes + DRIVER_CONTEXT_BYTES * len(models):
         return dict(models), others | {max(runners, key=runners.__getitem__): held_bytes - explained_bytes}
@@ -17846,6 +17889,8 @@ class ServerReport:
     sensor: str = ""
     # By model, the latest last.
     weighings: Mapping[str, Weighing] = field(default_factory=dict)
+    # In a report that `serve` has made: its Ollama, by the address that it has there.
+    behind: str = ""
 
     @property
     def events(self) -> list[Tally | Entry]:
@@ -18607,6 +18652,7 @@ from gpu_scaler.core.state.history import (
     summed_up,
     used_mib,
 )
+from gpu_scaler.core.state.holds import AN_ADMIN
 from gpu_scaler.page.report import GENERATOR, UNNAMED, ServerReport, Spell, Tally
 from vram_estimator.units import MIB
 
@@ -18632,13 +18678,19 @@ def _largest_program(snapshot: Snapshot) -> tuple[int, str]:
     for card in snapshot.cards:
         largest = max(largest, (card.generator_mib, GENERATOR), (card.unnamed_mib, UNNAMED))
         for name, mib in card.programs_mib.items():
-            largest = max(largest, (mib, name))
+            largest = max(largest, (mib, name or UNNAMED))
     return largest
 
 
 def _largest_model_beside(model: str, snapshot: Snapshot) -> tuple[int, str]:
     held = ((mib, name) for card in snapshot.cards for name, mib in card.models_mib.items() if name != model)
     return max(held, default=(0, ""))
+
+
+def _has_another_order(spell: Spell, snapshot: Snapshot) -> bool:
+    """A game is announced just after it has begun to take memory, but a release is a cause of its own."""
+    is_new = snapshot.set_aside_for not in ("", spell.set_aside_for)
+    return is_new and (bool(spell.set_aside_for) or snapshot.set_aside_for == AN_ADMIN)
 
 
 class Digest:
@@ -18705,9 +18757,7 @@ class Digest:
             held = program if program[0] > _DESKTOP_MIB else _largest_model_beside(model, snapshot)
             held_mib, holder = held if held[0] > _DESKTOP_MIB else (0, "")
             has_another_cause = spell and has_changed and holder != spell.holder
-            has_another_order = (
-                spell and spell.set_aside_for and snapshot.set_aside_for not in ("", spell.set_aside_for)
-            )
+            has_another_order = spell and _has_another_order(spell, snapshot)
             if not spell or has_another_cause or has_another_order or snapshot.at - spell.end > _LONGEST_PAUSE_SECONDS:
                 self._spells += [spell] if spell else []
                 spell = self._open[model] = Spell(model, snapshot.at, snapshot.at, holder=holder)
@@ -18747,9 +18797,11 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from urllib.parse import urlsplit
 
 import httpx
 
+from gpu_scaler.addresses import are_on_one_machine
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.settings.typed_values import LOCAL
 from gpu_scaler.core.settings.valves import AdminValves
@@ -18765,7 +18817,7 @@ from vram_estimator.units import InputError, format_size
 
 # Fewer than this in an hour may be one person trying out a setting.
 _LEAST_RELOADS = 3
-_IMAGE_VALVE = f"the valve '{AdminValves.title_of('image_server')}'"
+_IMAGE_VALVE, _SOURCES_VALVE = AdminValves.in_words("image_server"), AdminValves.in_words("gpu_sources")
 
 
 async def _models_on(server: Server) -> set[str] | None:
@@ -18775,13 +18827,15 @@ async def _models_on(server: Server) -> set[str] | None:
         return None
 
 
+def missing_pin(name: str) -> str:
+    return f"The valve 'Pinned models' names {name}, which no Ollama has (ollama pull {name} gets it)"
+
+
 async def _missing_pins(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
     listings = await asyncio.gather(*map(_models_on, servers)) if valves.pins else []
     # A server that does not answer may have any model.
     missing = [name for name in valves.pins if all(names is not None and name not in names for names in listings)]
-    return [
-        f"The valve 'Pinned models' names {name}, which no Ollama has (ollama pull {name} gets it)" for name in missing
-    ]
+    return list(map(missing_pin, missing))
 
 
 async def _lacks_a_local_sensor(server: Server, valves: AdminValves) -> bool:
@@ -18806,18 +18860,39 @@ async def valve_problems(valves: AdminValves, servers: Sequence[Server]) -> list
     return [*valves.mistakes, *unknown, *blind, *await _missing_pins(valves, servers)]
 
 
-def what_is_switched_off(valves: AdminValves, settings: str) -> list[Problem]:
+def what_is_switched_off(valves: AdminValves) -> list[Problem]:
     switches = (
-        (valves.observe_only, "The filter only observes", "Turn off Observe only"),
+        (valves.observe_only, "The filter only observes", "Turn off", "observe_only"),
         (
             not valves.intercept_requests,
             "Titles, API clients, documents and images are not covered",
-            "Turn on Intercept requests",
+            "Turn on",
+            "intercept_requests",
         ),
-        (not valves.share_gpu, "Models do not make way for games and images", "Turn on Share the GPU"),
-        (not valves.max_retries, "Failed replies are not retried", "Raise Retries"),
+        (not valves.share_gpu, "Models do not make way for games and images", "Turn on", "share_gpu"),
+        (not valves.max_retries, "Failed replies are not retried", "Raise", "max_retries"),
     )
-    return [Problem(text, f"{remedy} in {settings}.") for is_off, text, remedy in switches if is_off]
+    return [Problem(text, f"{verb} {valves.in_words(name)}.") for is_off, text, verb, name in switches if is_off]
+
+
+def _leads_past(direct: ServerReport, serve: ServerReport) -> bool:
+    """What `serve` calls localhost has the name of its machine here."""
+    behind = urlsplit(serve.behind)
+    machine = serve.url if behind.hostname == "localhost" else serve.behind
+    return urlsplit(direct.url).port == behind.port and are_on_one_machine(direct.url, machine)
+
+
+def way_past_serve(direct: ServerReport, reports: Sequence[ServerReport]) -> list[Problem]:
+    return [
+        Problem(
+            f"One Ollama is connected both at {direct.url} and through gpu-scaler serve at {serve.url}, so some "
+            "chats go past serve",
+            f"Remove the direct connection, {direct.url}, under Admin Settings > Connections.",
+            True,
+        )
+        for serve in reports
+        if serve.behind and direct.sensor != serve.sensor and not direct.behind and _leads_past(direct, serve)
+    ]
 
 
 def several_copies(function_ids: Sequence[str]) -> list[Problem]:
@@ -18830,7 +18905,7 @@ def several_copies(function_ids: Sequence[str]) -> list[Problem]:
 def _about_the_reading(report: ServerReport, sensor_error: str, is_serve: bool) -> Problem:
     text = f"Games get no help on {report.url}, since there is no GPU reading"
     if sensor_error:
-        return Problem(f"{text}: {sensor_error}", "Check the driver or the exporter, and the GPU sources valve.", True)
+        return Problem(f"{text}: {sensor_error}", f"Check the driver or the exporter, and {_SOURCES_VALVE}.", True)
     if is_serve:
         return Problem(
             f"gpu-scaler serve can read no GPU for {report.url}, so a game gets all of it",
@@ -18839,7 +18914,7 @@ def _about_the_reading(report: ServerReport, sensor_error: str, is_serve: bool) 
     return Problem(
         text,
         "Failed replies are still retried. Run gpu-scaler serve --at-login beside the GPU and connect to its port, "
-        "11435, or name an exporter in the GPU sources valve.",
+        f"11435, or name an exporter in {_SOURCES_VALVE}.",
     )
 
 
@@ -18897,7 +18972,7 @@ def about_a_server(
 def stays_slow(model: str, url: str) -> Problem:
     return Problem(
         f"{model} on {url} is partly on the CPU, and there is no telling whether more of it would fit",
-        f"Put the card's size into the valve '{AdminValves.title_of('vram_size')}' (vram_size), so that it moves back "
+        f"Put the card's size into {AdminValves.in_words('vram_size')} (vram_size), so that it moves back "
         f"by itself, or run: ollama stop {model}",
     )
 
@@ -19203,7 +19278,7 @@ from gpu_scaler.core.planner.advice import explanation_of, state_in_words
 from gpu_scaler.core.planner.costs import speeds_of
 from gpu_scaler.core.settings.priorities import Priority
 from gpu_scaler.core.settings.valves import AdminValves
-from gpu_scaler.core.state.holds import BY_HAND, OF_A_PROGRAM, holds_of
+from gpu_scaler.core.state.holds import AN_ADMIN, BY_HAND, OF_A_PROGRAM, holds_of
 from gpu_scaler.core.state.ledger import Cause, HoldKind, Placement
 from gpu_scaler.core.state.view import ModelView
 from gpu_scaler.core.steps.commands import Order, OrderResult, room_after
@@ -19240,9 +19315,10 @@ class LocalController:
         if not order.releases:
             return await _end_of_an_order(executor, unusable)
         if not valves.share_gpu or valves.observe_only:
-            return OrderResult(f"the valve {'Observe only is on' if valves.observe_only else 'Share the GPU is off'}.")
+            name, state = ("observe_only", "on") if valves.observe_only else ("share_gpu", "off")
+            return OrderResult(f"{valves.in_words(name)} is {state}.")
         is_run = order.owner != BY_HAND
-        purpose = "a game or another program" if is_run else "an admin"
+        purpose = "a game or another program" if is_run else AN_ADMIN
         claim = Claimed(executor.request, HoldKind.ORDER, order.size_bytes, purpose, order.seconds)
         await executor.look()
         is_news = not (is_run and order.owner in (await executor.view()).ledger.holds)
@@ -19258,6 +19334,7 @@ class LocalController:
     async def report(self, wanted: ReportWanted) -> Report:
         server, name = self._server, wanted.known_as or self._server.key
         report, slow = await _as_it_is_now(server, self._valves, name)
+        report = replace(report, behind=server.key if self._runs_in_serve else "")
         executor = Executor.for_the_cards("", self._valves, server)
         if not report.error:
             await executor.look()
@@ -19557,14 +19634,13 @@ class Standing:
         self._executor, request = executor, executor.request
         self.place = executor.machine.queue.join(request.id, caller, (request.server, request.model))
         self._turn, self._busy_since = self.place.turn, 0.0
-        self._awaited = self._told = ""
+        self._told = ""
         self._yields, self._is_moving = 0, False
         self._watching: asyncio.Task[None] | None = None
 
     async def _tell(self) -> None:
-        lane, tell = self._turn.lane, self._executor.tell
-        others = "another model's replies" if lane.rivals else "the replies before it"
-        if tell and (line := f"The reply waits for {self._awaited or others}") != self._told:
+        tell = self._executor.tell
+        if tell and (line := f"The reply waits for {self.place.awaited}") != self._told:
             self._told = line
             await tell(line)
 
@@ -19634,7 +19710,7 @@ class Standing:
 
     async def note_placement(self, reply_limit: int, note_load: Callable[[], Awaitable[None]]) -> None:
         """`reply_limit` is 0 unless the reply is likely to reach it."""
-        executor, turn, self._awaited = self._executor, self._turn, ""
+        executor, turn, self.place.put_off_for = self._executor, self._turn, ""
         turn.prompt_tokens, turn.expected_lines = executor.request.prompt_tokens, reply_limit
         turn.silent_seconds = reply_limit * _SLOWEST_TOKEN_SECONDS or _LONGEST_SILENCE_SECONDS
         if placement := executor.placement:
@@ -19668,7 +19744,7 @@ class Standing:
             return False
         executor, has_yielded = self._executor, self._turn.yields > self._yields
         self._yields = self._turn.yields
-        self._awaited = failure.text if failure.symptom is Symptom.DEFERRED else ""
+        self.place.put_off_for = failure.text if failure.symptom is Symptom.DEFERRED else ""
         await executor.play(Released(executor.request))
         self.place.step_back(_REST_SECONDS[failure.symptom])
         if failure.symptom is Symptom.DEFERRED:
@@ -19715,7 +19791,7 @@ from gpu_scaler.core.queue.line import Resumption, Stage
 from gpu_scaler.core.settings.names import model_key
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.ledger import Placement
-from gpu_scaler.core.state.observation import Leeway, Observation, Request
+from gpu_scaler.core.state.observation import Leeway, Observation, Request, Role
 from gpu_scaler.core.steps.events import Returned
 from gpu_scaler.core.steps.records import AttemptFailed, Waited
 from gpu_scaler.faults import failing_open
@@ -19978,9 +20054,9 @@ class Job:
                 is_a_crash = failure.kind is not FailureKind.UNRELATED and not failure.in_transit
                 kind = "connection" if failure.in_transit else failure.kind.value
                 is_handed_back = self._origin.is_routed and bool(self._origin.request_id)
-                journal.note(
-                    model, AttemptFailed(kind, is_retried, is_a_crash and not self._has_crashed, is_handed_back)
-                )
+                is_a_task = self._origin.role not in (Role.CHAT, Role.EMBEDDING)
+                is_a_first_crash = is_a_crash and not self._has_crashed
+                journal.note(model, AttemptFailed(kind, is_retried, is_a_first_crash, is_handed_back, is_a_task))
                 self._has_crashed |= is_a_crash
 
     async def _recover_from(self, failure: Failure) -> None:
@@ -21149,7 +21225,8 @@ class Runtime:
         # By tenant. A title and its chat must not both make room for one model.
         self.turns_beginning: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.watcher = Watcher(self._deployment if host else None, self._bring_back)
-        self._shared = Shared(self.store, Pins(), self.watcher.watch)
+        self.pins = Pins()
+        self._shared = Shared(self.store, self.pins, self.watcher.watch)
         self._known: dict[str, tuple[Catalog, Journal]] = {}
         self._identities: dict[str, Identity] = defaultdict(Identity)
         self._tenants = Tenants(self._find_tenants)
@@ -21180,7 +21257,7 @@ class Runtime:
             self._known[key] = Catalog(), Journal(key, self.store, self._metrics)
         client = OllamaClient(self.http, url.rstrip("/"), headers, self._load_seconds, self._identities[key])
         server = Server(key, client, *self._known[key], self._machines[name], source.vram_bytes or typed.vram_bytes)
-        server.journal.take_snapshot = partial(self._snapshot, valves, server)
+        server.journal.take_snapshot = partial(self.snapshot, valves, server)
         return server
 
     async def _find_tenants(self, valves: AdminValves) -> Sequence[Tenant]:
@@ -21190,7 +21267,7 @@ class Runtime:
         names = self.games.names_by_process if self.games else {}
         return await self._local_sensor.programs(names) if machine.source.sensor == LOCAL else {}
 
-    async def _snapshot(self, valves: AdminValves, server: Server, observation: Observation) -> Snapshot | None:
+    async def snapshot(self, valves: AdminValves, server: Server, observation: Observation) -> Snapshot | None:
         machine, executor = server.machine, Executor.for_the_cards("", valves, server)
         programs = await self.programs_on(machine)
         generators = [tenant for tenant in await server.tenants(valves) if isinstance(tenant, ImageGenerator)]
@@ -21767,7 +21844,7 @@ _HEIGHT = 100
 # A snapshot stands for the time until the next, but no longer than this.
 _HOLDS_SECONDS = 90
 _MODEL_COLOURS = ("#3b82f6", "#14b8a6", "#6366f1", "#22c55e", "#0ea5e9", "#84cc16")
-_PROGRAM_COLOURS = ("#f59e0b", "#f97316", "#b45309", "#eab308")
+_PROGRAM_COLOURS = ("#f59e0b", "#dc2626", "#8d5524", "#fde047", "#fda4af")
 _GENERATOR, _UNNAMED = (GENERATOR, "#d946ef"), (UNNAMED, "#9ca3af")
 _COUNTED = {LOAD: "loads", HAND_OVER: "hand-overs", CRASH: "crashed requests"}
 # Marks that would lie on top of each other are drawn as one.
@@ -21831,10 +21908,11 @@ def _runs(values: Sequence[int | None]) -> Iterator[tuple[int, int, int]]:
         first += width
 
 
-def _held_mib(card: CardUse, colours: Colours) -> dict[Holder, int]:
-    programs = {colours.program(name): mib for name, mib in sorted(card.programs_mib.items())}
+def held_mib(card: CardUse, colours: Colours) -> dict[Holder, int]:
+    programs = {colours.program(name): mib for name, mib in sorted(card.programs_mib.items()) if name}
     models = {colours.model(name): mib for name, mib in sorted(card.models_mib.items())}
-    return {_UNNAMED: card.unnamed_mib} | programs | {_GENERATOR: card.generator_mib} | models
+    unnamed_mib = card.unnamed_mib + card.programs_mib.get("", 0)
+    return {_UNNAMED: unnamed_mib} | programs | {_GENERATOR: card.generator_mib} | models
 
 
 def _legend(holders: Sequence[Holder]) -> str:
@@ -21850,7 +21928,7 @@ def _picture(title: str, kind: str, shapes: str, columns: int) -> str:
 def _memory_picture(index: str, cards: Mapping[int, CardUse], colours: Colours, columns: int) -> str:
     """`cards` is by column. Each holder's area reaches down to the axis, and those below it are painted over that."""
     scale_mib = max(1, *(max(card.total_mib, card.used_mib) for card in cards.values()))
-    held = {column: _held_mib(card, colours) for column, card in cards.items()}
+    held = {column: held_mib(card, colours) for column, card in cards.items()}
     found = dict.fromkeys(holder for each in held.values() for holder, mib in each.items() if mib)
     holders = sorted(found, key=lambda holder: (holder[1] in _MODEL_COLOURS, holder == _GENERATOR, holder != _UNNAMED))
     if not (holders or index):
@@ -21921,6 +21999,7 @@ from typing import Any
 
 from gpu_scaler.core.settings.typed_values import duration_in_words
 from gpu_scaler.core.state.history import Entry, summed_up
+from gpu_scaler.core.state.holds import AN_ADMIN
 from gpu_scaler.page.report import LoadedModel, Promise, Report, ServerReport, Spell, Waiting
 from vram_estimator.units import MIB, format_size
 
@@ -21962,16 +22041,18 @@ def waiting_line(waiting: Waiting) -> str:
 
 
 def _cause_of(spell: Spell) -> str:
+    if spell.set_aside_for == AN_ADMIN:
+        return "an admin had released the GPU"
     if spell.holder:
         return f"{spell.holder} held {format_size(spell.held_mib * MIB)}"
     return f"GPU memory was set aside for {spell.set_aside_for}" if spell.set_aside_for else ""
 
 
 def _spell_line(spell: Spell, where: str, when: Callable[[float], str]) -> str:
-    if spell.goes_on or spell.end == spell.start:
+    if spell.goes_on or spell.end - spell.start < 1:
         span = f"{'since' if spell.goes_on else 'for a moment,'} {when(spell.start)}"
     else:
-        span = f"from {when(spell.start)} to {when(spell.end)}"
+        span = f"for {duration_in_words(spell.end - spell.start)}, starting {when(spell.start)}"
     if spell.least_percent == 100:
         effect = f"the GPU was full under {spell.model}, so that memory could spill into RAM"
     elif spell.least_percent:
@@ -21991,12 +22072,20 @@ def headlines(report: Report, when: Callable[[float], str]) -> list[str]:
         whose = "People's requests" if waits.are_of_people else "Background requests"
         figures = f"{waits.requests}, for up to {waits.longest_seconds:.0f} s, the last {when(waits.last_at)}"
         lines.append(f"{whose} that were slow for waiting in line: {figures}.")
-    if not lines and (starts := [server.snapshots[0].at for server in servers if server.snapshots]):
-        lines.append(f"No model was seen to be slow since {when(min(starts))}.")
     if losses := [event for server in servers for event in server.events if event.is_a_loss]:
         count, last = sum(event.times for event in losses), when(max(event.at for event in losses))
         lines.append(f"Requests or images that ended in an error: {count}, the last {last}.")
-    return lines
+    return lines or _with_nothing_to_tell(report)
+
+
+def _with_nothing_to_tell(report: Report) -> list[str]:
+    if any(server.error for server in report.servers) or not report.servers:
+        return []
+    verdict = "Nothing" if report.problems else "All is well: nothing"
+    # Open WebUI knows a `serve` by another address than its Ollama's.
+    states = {"running" if each.url == each.behind else "in use" for each in report.servers if each.behind}
+    serve = "".join(f" gpu-scaler serve is {state}." for state in states)
+    return [f"{verdict} was seen to be slow or lost.{serve}"]
 
 
 def findings_of(report: Report) -> list[tuple[str, str]]:
@@ -22027,7 +22116,8 @@ def _past_lines(report: ServerReport, now: float, with_history: bool, most_chara
     return [*_listed("Speed", rates, most_characters // 4), *_listed("History", entries, most_characters)]
 
 
-def report_lines(report: ServerReport, now: float, with_history: bool = False, servers: int = 1) -> list[str]:
+def report_lines(report: ServerReport, now: float) -> list[str]:
+    """What is there now."""
     lines = [f"Ollama {report.version} at {report.url}" if report.version else f"{report.url}: {report.error}"]
     for card in report.cards:
         filled = round(card.used_percent / 5)
@@ -22035,14 +22125,13 @@ def report_lines(report: ServerReport, now: float, with_history: bool = False, s
         bar = _FULL * filled + _EMPTY * (20 - filled)
         lines.append(f"  GPU {card.index}  {bar} {card.used_percent:3.0f}%  {used}  {card.name}")
     if not report.cards:
-        size = f"the size of {format_size(report.vram_bytes)} in the valves, by " if report.vram_bytes else ""
+        size = f"the size of {format_size(report.vram_bytes)} that was set, by " if report.vram_bytes else ""
         lines.append(f"  No GPU reading: going by {size}Ollama's own fit and by failures")
     lines += map(model_line, report.models)
     if report.version and not report.models:
         lines.append("  No model is loaded")
     lines += (f"  {waiting_line(each)}" for each in report.waiting)
     lines += (f"  {promise_line(promise, now)}" for promise in report.promises)
-    lines += _past_lines(report, now, with_history, _MOST_LISTED_CHARACTERS // servers)
     return list(map(printable, lines))
 
 
@@ -22071,14 +22160,18 @@ def why_text(report: Report) -> str:
     return "\n".join(map(printable, lines))
 
 
-def report_text(report: Report, with_history: bool) -> str:
+def report_text(report: Report, with_history: bool, is_short: bool = False) -> str:
+    """A chat scrolls to its end. So under the page, which has the rest, the text is short enough to show its top."""
     now, servers = report.at, report.servers
     lines = [*headlines(report, lambda at: ago(now - at)), ""]
     if findings := findings_of(report):
         lines += ["Findings", *(line for text, remedy in findings for line in (f"  {text}", f"    {remedy}")), ""]
-    lines += (line for server in servers for line in (*report_lines(server, now, with_history, len(servers)), ""))
-    body = "\n".join(map(printable, lines)).lstrip()
-    return f"{body}\nState is kept in {report.store}"
+    most_characters = _MOST_LISTED_CHARACTERS // max(1, len(servers))
+    for server in servers:
+        past = [] if is_short else _past_lines(server, now, with_history, most_characters)
+        lines += [*report_lines(server, now), *past, ""]
+    lines += [] if is_short else [f"State is kept in {report.store}"]
+    return "\n".join(map(printable, lines)).strip()
 
 
 def server_as_json(server: ServerReport) -> dict[str, Any]:
@@ -22152,7 +22245,7 @@ _TIME = re.compile("\0(\\d{1,11})\0")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 # Open WebUI's frame tells a page nothing of the theme. So there it has no paper of its own, its ink is the grey that
 # reads as well on white as on black, and what has to be read first brings its own ground.
-_STYLE = r"""
+STYLE = r"""
 :root{--ink:#7a7a7a;--well:#8882}
 .alone{color-scheme:light dark;--ink:CanvasText}
 body{margin:0;padding:12px;font:14px/1.4 system-ui,sans-serif;color:var(--ink);overflow-wrap:anywhere}
@@ -22177,15 +22270,17 @@ input{position:absolute;opacity:0}label{display:inline-block;margin-top:6px;padd
 input:checked+label{background:var(--well);font-weight:600}input:focus-visible+label{outline:2px solid #3b82f6}
 .span{display:none}#Hour:checked~.Hour,#Day:checked~.Day,#Week:checked~.Week{display:block}
 """
-# A time that follows another of the same day in a sentence needs no date. Open WebUI sizes the frame by the message.
-_SCRIPT = """
+# Puts times into the reader's time zone.
+TIMES_SCRIPT = """
+const showTimes = within => within.querySelectorAll('time').forEach(tag => {
+  const parts = {day: 'numeric', month: 'short', hour: '2-digit', minute: '2-digit'};
+  tag.textContent = new Date(tag.dataset.at * 1000).toLocaleString([], parts);
+});
+showTimes(document);
+"""
+# Open WebUI sizes the frame by the message.
+_FRAME_SCRIPT = """
 document.documentElement.classList.toggle('alone', parent === window);
-const dateOf = tag => new Date(tag.dataset.at * 1000), clock = {hour: '2-digit', minute: '2-digit'};
-for (const tag of document.querySelectorAll('time')) {
-  const before = tag.parentNode.tagName === 'P' && tag.previousElementSibling;
-  const isSameDay = before && dateOf(before).toDateString() === dateOf(tag).toDateString();
-  tag.textContent = dateOf(tag).toLocaleString([], isSameDay ? clock : {day: 'numeric', month: 'short', ...clock});
-}
 new ResizeObserver(() => parent.postMessage({type: 'iframe:height', height: document.body.offsetHeight + 2}, '*'))
   .observe(document.body);
 """
@@ -22248,27 +22343,31 @@ def _server_part(server: ServerReport, spans: dict[str, float], now: float, deta
     parts, colours = [f"<h2>{escape(title)}</h2>", *(f"<p>{escape(line)}</p>" for line in lines)], Colours()
     for name, start in spans.items() if detail.columns else ():
         picture = draw_stretch(server, Stretch(start, now, detail.columns), colours)
-        parts.append(f'<div class="span {name}">{picture}</div>')
+        parts.append(f'<div class="span {name}">{picture}</div>' if len(spans) > 1 else picture)
     return "".join([*parts, _speeds(server.rates, detail.rows), _events(server.entries, detail.rows)])
 
 
-def _page(report: Report, detail: _Detail) -> str:
+def history_part(report: Report, detail: _Detail = _DETAILS[0]) -> str:
     spans = dict(list(_spans_of(report).items())[-detail.spans :])
     chosen = "Day" if "Day" in spans else next(iter(spans))
     switches = [
         f'<input type="radio" name="span" id="{name}"{" checked" if name == chosen else ""}>'
         f'<label for="{name}">{name}</label>'
-        for name in (spans if detail.columns else ())
+        for name in (spans if detail.columns and len(spans) > 1 else ())
     ]
     parts = [_server_part(server, spans, report.at, detail) for server in report.servers]
     if len(parts) > 1 and detail != _DETAILS[0]:
         parts.append("<h3>For one server in full detail, send gpu-scaler status --on and its name.</h3>")
+    return "".join([*_answers(report), *switches, *parts])
+
+
+def _page(report: Report, detail: _Detail) -> str:
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}"><title>GPU Scaler</title>'
-        f"<style>{_STYLE}</style></head><body>{''.join([*_answers(report), *switches, *parts])}"
-        f"<script>{_SCRIPT}</script></body></html>"
+        f"<style>{STYLE}</style></head><body>{history_part(report, detail)}"
+        f"<script>{TIMES_SCRIPT}{_FRAME_SCRIPT}</script></body></html>"
     )
 
 
@@ -22369,12 +22468,11 @@ from gpu_scaler.faults import present_faults
 from gpu_scaler.page.report import Problem, Report, ServerReport
 from gpu_scaler.page.text import ago
 from gpu_scaler.service.controller import controller_of
-from gpu_scaler.service.findings import about_a_tenant, valve_problems, what_is_switched_off
+from gpu_scaler.service.findings import about_a_tenant, valve_problems, way_past_serve, what_is_switched_off
 from gpu_scaler.service.machine import Server
 from gpu_scaler.service.protocol import MOST_DETAILS, ReportWanted
 from gpu_scaler.store import Store
 
-_SETTINGS_OF_SERVE = "the function's valves, or else in serve.toml"
 # Each server's part has at least this many snapshots.
 _LEAST_DETAILS = 12
 
@@ -22401,18 +22499,18 @@ async def full_report(
     await asyncio.gather(*(controller.take_valves() for controller in controllers))
     parts = await asyncio.gather(*(controller.report(wanted) for controller in controllers))
     reports = [report for part in parts for report in part.servers]
-    settings = _SETTINGS_OF_SERVE if is_serve else Report.settings
+    about_servers = [way_past_serve(part.servers[0], reports) or part.weaknesses for part in parts]
     tenants = await servers[0].machine.tenants.everywhere(valves) if servers and len(shown) == len(servers) else []
     about_tenants = await asyncio.gather(*(about_a_tenant(tenant, reports) for tenant in tenants))
     mistakes, faults, now = await valve_problems(valves, servers), present_faults(started_at), time.time()
     findings = [
         *([] if servers else [Problem("No Ollama is connected", "Add one in Admin Settings > Connections.", True)]),
-        *what_is_switched_off(valves, settings),
-        *(problem for found in (*(part.weaknesses for part in parts), *about_tenants) for problem in found),
+        *what_is_switched_off(valves),
+        *(problem for found in (*about_servers, *about_tenants) for problem in found),
         *(Problem(f"A fault, {ago(now - each.at)}: {each.text}", each.remedy) for each in faults if each.remedy),
     ]
     every_fault = [*((each.at, each.text) for each in faults), *(fault for part in parts for fault in part.faults)]
-    return Report(now, started_at - seconds, reports, store.backend.name, mistakes, findings, every_fault, settings)
+    return Report(now, started_at - seconds, reports, store.backend.name, mistakes, findings, every_fault)
 '''
 
 SOURCES["gpu_scaler.openwebui.admin_help"] = r'''
@@ -22515,10 +22613,12 @@ async def _report_for(
         report = replace(report, weaknesses=[*several_copies(await filters_with(CONTRACT)), *report.weaknesses])
     if asked.as_json:
         return await giving_way(lambda: json.dumps(report_as_json(report)))
+    with_history, is_short = asked.seconds is not None, False
     if show_page:
         with failing_open("cannot draw the status page, so there is only its text"):
             await show_page(await giving_way(lambda: status_page(report)))
-    return await giving_way(lambda: in_a_chat(report_text(report, with_history=asked.seconds is not None)))
+            is_short = not with_history
+    return await giving_way(lambda: in_a_chat(report_text(report, with_history, is_short)))
 
 
 async def say_that_it_is_not_global(metadata: Mapping[str, Any], user: Any) -> None:
@@ -25563,5 +25663,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+9bd2150")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+04f88e6")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

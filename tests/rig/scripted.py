@@ -115,6 +115,8 @@ class ThreadedServer:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(20)
 
     def __exit__(self, *_):
+        if self.loop.is_closed():
+            return
         self._in_loop(self._runner.cleanup())
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()

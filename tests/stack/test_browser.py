@@ -1,23 +1,19 @@
 """The admin's and the user's pages, in a real browser."""
 
 import json
-import os
 import re
-import shutil
-from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from gpu_scaler.cli.webui import FUNCTION_FILE
+from rig.browser import chromium, needs_chromium, picture
 from rig.card import GIB, MIB
 from rig.ollama import SMOL
 from rig.process import wait_for
 from rig.scripted import MODEL, Fault, counted
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
+pytestmark = needs_chromium
 
 
 @pytest.fixture
@@ -32,19 +28,12 @@ def browser(webui):
         "title": {"auto": False},
     }
     webui.call("/api/v1/users/user/settings/update", {"ui": settings})
-    with sync_playwright() as playwright:
-        chromium = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
-        page = chromium.new_page(base_url=webui.url, viewport={"width": 1000, "height": 640})
+    with chromium() as program:
+        page = program.new_page(base_url=webui.url, viewport={"width": 1000, "height": 640})
         page.add_init_script(f"localStorage.token = {json.dumps(webui.token)}")
         expect.set_options(timeout=60_000)
         yield page
         picture(page, "last")
-        chromium.close()
-
-
-def picture(page, name):
-    if folder := os.environ.get("GPU_SCALER_SCREENSHOTS"):
-        page.screenshot(path=Path(folder) / f"{name}.png", animations="disabled")
 
 
 def send(browser, text):
@@ -136,7 +125,9 @@ def test_from_importing_the_file_to_a_reply_through_a_squeeze(browser, webui, ol
 
     browser.locator("#chat-input").fill("gpu-scaler status")
     browser.keyboard.press("Enter")
-    expect(browser.get_by_text("Recent decisions")).to_be_visible()
+    expect(browser.get_by_label("Regenerate").last).to_be_visible()
+    expect(browser.frame_locator("iframe").last.locator("svg").first).to_be_visible()
+    expect(reply.get_by_text("Slow ").first).to_be_in_viewport()
     picture(browser, "report")
 
     webui.set_valves(intercept_requests=False)
@@ -146,7 +137,7 @@ def test_from_importing_the_file_to_a_reply_through_a_squeeze(browser, webui, ol
     for _ in ("as it comes", "as it was saved"):
         expect(browser.locator("#response-content-container").get_by_text("No model was asked")).to_be_visible()
         expect(browser.locator("strong", has_text="GPU Scaler")).to_be_visible()
-        expect(browser.get_by_text("Recent decisions")).to_be_visible()
+        expect(browser.get_by_text("layers on the GPU, context")).to_be_visible()
         picture(browser, "report-from-the-hooks")
         browser.reload()
 

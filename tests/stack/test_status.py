@@ -10,10 +10,13 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from gpu_scaler.cli.making_room import Orders
 from gpu_scaler.cli.webui import FUNCTION_FILE
 from rig import hollow, install
 from rig.card import GIB, MIB
+from rig.ollama import SMOL
 from rig.page import Page
 from rig.process import wait_for
 from rig.programs import ComfyUI, Game
@@ -147,18 +150,34 @@ def test_after_an_evening_the_page_agrees_with_the_cards_ledger_and_ollamas_log(
     )
 
 
-def doctors_report(server):
+def doctor_with_a_load(server, *flags, answer=""):
     env = os.environ | {"LD_LIBRARY_PATH": str(install.nvml()), "VGPU_DIR": str(server.card.folder)}
-    words = [COMMAND, "doctor", "--load", "--ollama", server.url]
-    return subprocess.check_output(words, env=env, text=True, timeout=120)
+    words = [COMMAND, "doctor", "--load", "--ollama", server.url, *flags]
+    return subprocess.run(words, env=env, input=answer, capture_output=True, text=True, timeout=200)
 
 
-def test_doctor_compares_a_real_load_and_tells_nothing_personal(ollama):
+def test_doctor_tries_the_card_once_it_may_unload_and_tells_nothing_personal(ollama):
     ollama.card.set(runtime=300 * MIB, other=100 * MIB, windows=1)
-    report = doctors_report(ollama)
-    rest_mib = int(re.search(r"Sensor +\d+ MiB, which leaves (\d+) MiB", report)[1])
-    assert "31 of 31 are on the GPU, and 31 were expected" in report and 280 < rest_mib < 320
-    assert "spills when full" in report and report.endswith("they agree\n") and not ollama.resident()
+    ollama.http.post("/api/generate", json={"model": SMOL}).raise_for_status()
+    for answer in ("", "n\n"):
+        refused = doctor_with_a_load(ollama, answer=answer)
+        assert refused.returncode and f"Unload {SMOL}?" in refused.stderr and ollama.resident()
+    report = doctor_with_a_load(ollama, answer="y\n").stdout
+    print(report)
+    assert re.findall(r"Layers +(.*)", report) == [
+        "31 of 31 are on the GPU, and 31 were expected",
+        "20 of 31 are on the GPU",
+        "10 of 31 are on the GPU",
+    ]
+    assert [270 < int(mib) < 330 for mib in re.findall(r"which leaves (\d+) MiB", report)] == [True] * 3
+    assert len(re.findall(r"tokens/s, and [\d.]+ were predicted\n +Unload +the memory was back after", report)) == 3
+    assert "the reply went on after" in report and "spills when full" in report
+    assert report.endswith("the sizes agree\n") and not ollama.resident()
     assert not re.search(rf"smol|GPU-0|127\.0|{ollama.port}|{socket.gethostname()}|/tmp", report)
+
+
+@pytest.mark.slow
+def test_doctor_says_when_the_card_is_not_as_it_was_simulated(ollama):
     ollama.card.set(runtime=1200 * MIB)
-    assert "they differ" in doctors_report(ollama)
+    ollama.http.post("/api/generate", json={"model": SMOL}).raise_for_status()
+    assert "the sizes differ" in doctor_with_a_load(ollama, "--yes").stdout

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -17,19 +17,28 @@ if TYPE_CHECKING:
     from gpu_scaler.cli.estimating import Question
     from gpu_scaler.cli.machine import Room
     from gpu_scaler.cli.subjects import Shelf, Subject
+    from gpu_scaler.serve.buttons import Action
+
+
+def _argument(name: str) -> Any:
+    """Its command's text explains it, since a list of arguments would show Python's types."""
+    return typer.Argument(metavar=name, hidden=True)
+
 
 app = typer.Typer(
-    help="Installs and checks GPU Scaler, and works out how much of a model fits on a GPU.",
+    help="GPU Scaler lets Ollama share one GPU with games, images and batch jobs, so that no reply is lost and "
+    "people go first. Begin with 'serve --at-login' beside the GPU, or with 'install URL' for Open WebUI.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    # The other kind of help shows Python's types.
+    rich_markup_mode=None,
+    context_settings={"max_content_width": 120},
 )
-WebUIAddress = Annotated[str, typer.Argument(metavar="URL", help="Open WebUI's address, like http://localhost:3000.")]
-OptionalWebUI = Annotated[
-    str | None, typer.Argument(metavar="[URL]", help="Open WebUI's address, to use its valves and connections.")
-]
+WebUIAddress = Annotated[str, _argument("URL")]
+OptionalWebUI = Annotated[str | None, _argument("URL")]
 OllamaAddress = Annotated[str | None, typer.Option(metavar="URL", help="Default: OLLAMA_HOST, or 127.0.0.1:11434.")]
-GpuSource = Annotated[str | None, typer.Option(help="An exporter's address, as in the GPU sources valve.")]
+GpuSource = Annotated[str | None, typer.Option(metavar="URL", help="Read the GPU from this metrics exporter.")]
 Cards = Annotated[
     list[str] | None,
     typer.Option(metavar="SIZE|NAME", help="Like 12GB or 'RTX 3060', once per card. Default: the sensors."),
@@ -47,6 +56,7 @@ MachineOption = Annotated[
     str | None, typer.Option("--on", metavar="MACHINE", help="With several: its name, an Ollama's address, or all.")
 ]
 Amount = Annotated[str | None, typer.Option(metavar="SIZE", help="How much, like 8GB. Default: all of it.")]
+ModelName = Annotated[str, _argument("MODEL")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -86,10 +96,11 @@ def _plain_errors(kept_for: str = "") -> Iterator[None]:
 
 @app.command()
 def install(url: WebUIAddress) -> None:
-    """Install or update the function, and switch it on for all models. Saved valves are kept.
+    """Install or update the function in Open WebUI.
 
-    It asks for an admin's email and password, unless OPEN_WEBUI_EMAIL and OPEN_WEBUI_PASSWORD, or OPEN_WEBUI_API_KEY,
-    are set.
+    URL is like http://localhost:3000. The function is switched on for all models, and its saved settings are kept. It
+    asks for an admin's email and password, unless OPEN_WEBUI_EMAIL and OPEN_WEBUI_PASSWORD, or OPEN_WEBUI_API_KEY, are
+    set.
     """
     from gpu_scaler.cli.login import admin_login
     from gpu_scaler.cli.webui import WebUI
@@ -101,7 +112,7 @@ def install(url: WebUIAddress) -> None:
 
 @app.command()
 def uninstall(url: WebUIAddress) -> None:
-    """Delete the function and its valves from Open WebUI."""
+    """Delete the function and its settings from Open WebUI."""
     from gpu_scaler.cli.login import admin_login
     from gpu_scaler.cli.webui import WebUI
 
@@ -112,12 +123,15 @@ def uninstall(url: WebUIAddress) -> None:
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND")],
+    command: Annotated[list[str], _argument("-- COMMAND")],
     vram: Amount = None,
     on: MachineOption = None,
     url: WebUIOption = None,
 ) -> None:
-    """Free GPU memory, run a program, and give the memory back when it and all that it has started have ended."""
+    """Run a program with GPU memory set aside for it.
+
+    The memory is given back when the program and all that it has started have ended.
+    """
     from gpu_scaler.cli.making_room import run_with_room
 
     with _plain_errors(kept_for="run"):
@@ -126,13 +140,16 @@ def run(
 
 @app.command()
 def release(
-    words: Annotated[list[str] | None, typer.Argument(metavar="[TIME]", help="The same as --for.")] = None,
+    words: Annotated[list[str] | None, _argument("TIME")] = None,
     time: Annotated[str | None, typer.Option("--for", metavar="TIME", help="Like 90m or 1h30m. Default: 2h.")] = None,
     vram: Amount = None,
     on: MachineOption = None,
     url: WebUIOption = None,
 ) -> None:
-    """Unload the models, and keep them off the GPU for a while."""
+    """Unload the models, and keep them off the GPU for a while.
+
+    TIME is the same as --for.
+    """
     from gpu_scaler.cli.making_room import orders_for, size_flag
     from gpu_scaler.core.steps.commands import parse_order, result_in_words
     from gpu_scaler.page.text import printable
@@ -156,9 +173,65 @@ def resume(on: MachineOption = None, url: WebUIOption = None) -> None:
         print(printable(result_in_words(Order(releases=False), orders_for(url, on).send("resume", on))))
 
 
+def _press(action: "Action", subject: str, priority: str = "") -> None:
+    from gpu_scaler.cli.serving import LocalServe
+    from gpu_scaler.page.text import printable
+    from gpu_scaler.serve.buttons import Press
+
+    with _plain_errors():
+        if not (running := LocalServe.find()):
+            raise InputError("this needs gpu-scaler serve on this machine. Start it with: gpu-scaler serve --at-login")
+        print(*map(printable, running.press(Press(action, subject, priority))), sep="\n")
+
+
+@app.command()
+def unload(model: ModelName) -> None:
+    """Have serve unload a model."""
+    _press("unload", model)
+
+
+@app.command()
+def pin(model: ModelName) -> None:
+    """Have serve load a model and keep it loaded."""
+    _press("pin", model)
+
+
+@app.command()
+def unpin(model: ModelName) -> None:
+    """Take a pin back."""
+    _press("unpin", model)
+
+
+@app.command()
+def not_a_game(
+    name: Annotated[list[str], _argument("NAME")],
+    undo: Annotated[bool, typer.Option("--undo", help="Take it for a game again.")] = False,
+) -> None:
+    """Tell serve that a running program is no game.
+
+    NAME is as the page shows it.
+    """
+    _press("a-game" if undo else "not-a-game", " ".join(name))
+
+
+@app.command()
+def priority(
+    client: Annotated[str, _argument("CLIENT")],
+    rank: Annotated[str, _argument("person|background|auto")],
+) -> None:
+    """Tell serve whether a client is a person or background work.
+
+    CLIENT is as the page shows it, like aider. People go first.
+    """
+    _press("priority", client, rank)
+
+
 @app.command()
 def why(url: OptionalWebUI = None, on: MachineOption = None) -> None:
-    """Show how the last models were placed: the best plans, with their seconds or what struck them out."""
+    """Show how the last models were placed.
+
+    It lists the best plans, with their seconds or what struck them out. URL is Open WebUI's address.
+    """
     from gpu_scaler.cli.making_room import orders_for
     from gpu_scaler.cli.status import last_decisions
 
@@ -177,7 +250,7 @@ def serve(
     ] = None,
     key: Annotated[bool, typer.Option("--key", help="Print the key that other machines and containers need.")] = False,
 ) -> None:
-    """Stand in for Ollama beside the GPU, for every client, and make room for games as they start."""
+    """Stand in for Ollama, and make room for games as they start."""
     from gpu_scaler.serve.command import serve_command
 
     with _plain_errors(kept_for="serve" if at_login is None and not key else ""):
@@ -186,7 +259,7 @@ def serve(
 
 @app.command(context_settings={"ignore_unknown_options": True})
 def explain(
-    error: Annotated[list[str], typer.Argument(metavar="ERROR_TEXT", help="The error's words.")],
+    error: Annotated[list[str], _argument("ERROR_TEXT")],
     as_json: AsJson = False,
 ) -> None:
     """Say what an error from Ollama means, and what to do."""
@@ -215,17 +288,15 @@ def _switch(text: str | None) -> bool | None:
 def estimate(
     models: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[MODEL]...",
-            help="An Ollama model's name, a GGUF file or its URL, hf.co/OWNER/REPO, with or without :QUANT, or a saved "
-            "/api/show reply. With several, it says whether they fit together. Default: all that are installed.",
-            show_default=False,
-        ),
+        _argument("MODEL"),
     ] = None,
     ctx: Annotated[
-        str | None, typer.Option(help="Context per slot, like 32k. Default: the Modelfile's, or 4096.")
+        str | None,
+        typer.Option(metavar="TOKENS", help="Context per slot, like 32k. Default: the Modelfile's, or 4096."),
     ] = None,
-    layers: Annotated[int | None, typer.Option(min=-1, help="Price this num_gpu, instead of fitting.")] = None,
+    layers: Annotated[
+        int | None, typer.Option(min=-1, metavar="N", help="Price this num_gpu, instead of fitting.")
+    ] = None,
     vram: Annotated[
         list[str] | None, typer.Option(metavar="SIZE", help="The room for the model alone, once per card.")
     ] = None,
@@ -238,18 +309,26 @@ def estimate(
         str | None, typer.Option(metavar="URL", help="Open WebUI's address, to use the speeds that it has seen.")
     ] = None,
     batch: Annotated[
-        str | None, typer.Option(help="Like num_batch. Default: the Modelfile's, or Ollama's pick.")
+        str | None, typer.Option(metavar="TOKENS", help="Like num_batch. Default: the Modelfile's, or Ollama's pick.")
     ] = None,
-    parallel: Annotated[int, typer.Option(help="Like OLLAMA_NUM_PARALLEL.")] = 1,
+    parallel: Annotated[int, typer.Option(metavar="N", help="Like OLLAMA_NUM_PARALLEL.")] = 1,
     flash_attention: Annotated[str | None, typer.Option(metavar="on|off", help="Default: the engine's choice.")] = None,
     kv_cache_type: Annotated[str, typer.Option(metavar="f16|q8_0|q4_0")] = "f16",
     draft_num_predict: Annotated[
-        int | None, typer.Option(min=0, help="Tokens that the model drafts. Default: the Modelfile's.")
+        int | None, typer.Option(min=0, metavar="N", help="Tokens that the model drafts. Default: the Modelfile's.")
     ] = None,
-    main_gpu: Annotated[int | None, typer.Option(min=0, help="Use this card alone. Default: the Modelfile's.")] = None,
-    ollama_version: Annotated[str | None, typer.Option(help="Default: the server's, or for a file the newest.")] = None,
-    projector: Annotated[Path | None, typer.Option(help="A vision projector that goes with the file.")] = None,
-    adapter: Annotated[list[Path] | None, typer.Option(help="A LoRA adapter that goes with the file.")] = None,
+    main_gpu: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Use this card alone. Default: the Modelfile's.")
+    ] = None,
+    ollama_version: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="Default: the server's, or for a file the newest.")
+    ] = None,
+    projector: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A vision projector that goes with the file.")
+    ] = None,
+    adapter: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="A LoRA adapter that goes with the file.")
+    ] = None,
     draft: Draft = None,
     ollama: OllamaAddress = None,
     registry: Annotated[
@@ -257,7 +336,11 @@ def estimate(
     ] = "https://registry.ollama.ai",
     as_json: AsJson = False,
 ) -> None:
-    """Work out how a model would be loaded and how fast it would be, or what a number of layers takes."""
+    """Work out whether a model fits, and how fast it would be.
+
+    MODEL is an Ollama model's name, a GGUF file or its URL, hf.co/OWNER/REPO, with or without :QUANT, or a saved
+    /api/show reply. With several, it says whether they fit together. With none, it takes all that are installed.
+    """
     import vram_estimator as library
     from gpu_scaler.cli.estimating import question_about
     from gpu_scaler.cli.finding import find_subject
@@ -323,8 +406,8 @@ def _print_estimate(found: "Subject | Shelf", ask: "Callable[[Subject], Question
 
 @app.command()
 def presets(
-    folder: Annotated[Path | None, typer.Argument(metavar="DIR", help="A folder of GGUF files.")] = None,
-    output: Annotated[Path | None, typer.Option(help="The INI file to write.")] = None,
+    folder: Annotated[Path | None, _argument("DIR")] = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="The INI file to write.")] = None,
     vram: Annotated[
         list[str] | None,
         typer.Option("--card", "--vram", metavar="SIZE", help="A card's size, once per card. Default: the sensors."),
@@ -332,12 +415,17 @@ def presets(
     reserve: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Leave this much of the first card to the desktop, like 1GB.")
     ] = None,
-    ctx: Annotated[str | None, typer.Option(help="The context, like 32k. Default: the longest that fits.")] = None,
+    ctx: Annotated[
+        str | None, typer.Option(metavar="TOKENS", help="The context, like 32k. Default: the longest that fits.")
+    ] = None,
     ram: Annotated[str | None, typer.Option(metavar="SIZE", help="Default: 80% of this machine's.")] = None,
     draft: Draft = None,
     show: Annotated[Path | None, typer.Option(metavar="FILE", help="Read a preset file back as a table.")] = None,
 ) -> None:
-    """Plan every model in a folder, and write the file that llama-server --models-preset reads."""
+    """Write launch settings for llama-server.
+
+    It plans every GGUF file in DIR, and writes the file that llama-server --models-preset reads.
+    """
     from gpu_scaler.cli.presets.command import show_presets, write_presets
     from gpu_scaler.cli.presets.planner import Budget
 
@@ -364,16 +452,32 @@ def _memory_for_presets(cards: list[str], ram: str | None) -> tuple[tuple[int, .
     return room.vram_bytes, max(in_ram // 8, in_ram - (sum(room.vram_bytes) if room.unified else 0))
 
 
+def _confirm_unloading(is_allowed: bool, models: list[str]) -> None:
+    """Not on the standard output, which is the report's alone."""
+    from gpu_scaler.page.text import printable
+
+    question = f"The check needs the card to itself. Unload {printable(', '.join(models))}?"
+    with suppress(typer.Abort):
+        is_allowed = is_allowed or typer.confirm(question, err=True)
+    if not is_allowed:
+        raise InputError("nothing was unloaded, and nothing checked. To agree without being asked, add --yes")
+
+
 @app.command()
 def doctor(
     url: OptionalWebUI = None,
     ollama: OllamaAddress = None,
     gpu_source: GpuSource = None,
     load: Annotated[
-        bool, typer.Option("--load", help="Instead, load the smallest model, and print a report that can be shared.")
+        bool,
+        typer.Option("--load", help="Instead, try the smallest model, for a report that can be shared."),
     ] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="With --load: unload the loaded models without asking.")] = False,
 ) -> None:
-    """Check Open WebUI, the function, Ollama and the sensors, and say how to mend what is wrong."""
+    """Check the set-up, and say how to mend what is wrong.
+
+    It checks Ollama and the GPU. With URL, it checks that Open WebUI too.
+    """
     import asyncio
 
     from gpu_scaler.cli.checks import Deployment
@@ -384,7 +488,9 @@ def doctor(
     with _plain_errors():
         deployment = Deployment(url, ollama, gpu_source)
         if load:
-            return print(asyncio.run(check_a_load(deployment.valves, deployment.servers)))
+            return print(
+                asyncio.run(check_a_load(deployment.valves, deployment.servers, partial(_confirm_unloading, yes)))
+            )
         found, viewpoint = findings_of_the_status(deployment)
     colours = {"ok": "green", "warning": "yellow", "problem": "red"}
     for finding in (findings := list(dict.fromkeys(deployment.findings + found))):

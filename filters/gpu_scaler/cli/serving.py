@@ -12,6 +12,7 @@ from gpu_scaler.core.steps.commands import Order, OrderResult, joined, parse_ord
 from gpu_scaler.ollama.client import METRICS_PATH, PROTOCOL, PROTOCOL_HEADER
 from gpu_scaler.ollama.wire import ErrorReply
 from gpu_scaler.page.report import Report
+from gpu_scaler.serve.buttons import PRESS_PATH, Press, Pressed
 from gpu_scaler.serve.files import addresses
 from gpu_scaler.service.deferring import ROOM_SECONDS
 from gpu_scaler.service.protocol import ORDERS, REPORT, OrderAnswer, ReportWanted
@@ -47,6 +48,9 @@ class _Serve:
     def obey(self, order: Order) -> OrderResult:
         return self._ask(ORDERS, order, OrderAnswer).as_a_result
 
+    def press(self, press: Press) -> str:
+        return self._ask(PRESS_PATH, press, Pressed).answer
+
     def report(self, seconds: float) -> Report:
         return self._ask(REPORT, ReportWanted(seconds), Report)
 
@@ -69,6 +73,18 @@ class LocalServe:
         if (result := joined([serve.obey(order) for serve in self._serves])).refusal:
             raise InputError(result.refusal)
         return result
+
+    def press(self, press: Press) -> list[str]:
+        """The answers. A model may be on just one of them, so it raises only if all refuse."""
+        answers, refusals = [], []
+        for serve in self._serves:
+            try:
+                answers.append(serve.press(press))
+            except InputError as error:
+                refusals.append(error)
+        if not answers:
+            raise refusals[0]
+        return list(dict.fromkeys(answers))
 
     def report(self, seconds: float) -> Report:
         reports = [serve.report(seconds) for serve in self._serves]

@@ -16,6 +16,7 @@ from gpu_scaler.faults import log, recent_faults
 from gpu_scaler.page.report import ServerReport
 from gpu_scaler.page.text import CHAT_START, printable, report_lines, report_text, server_as_json, why_text
 from gpu_scaler.serve.files import keep_failure, kept_failures
+from gpu_scaler.serve.settings import with_settings_for_valves
 from gpu_scaler.service.protocol import OWN_PATH
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.status import report_on
@@ -48,7 +49,7 @@ def _asked_for_text(orders: Orders, words: str) -> str:
 
 def last_decisions(source: Orders | LocalServe, machine: str | None) -> str:
     if isinstance(source, LocalServe):
-        return why_text(source.report(0))
+        return with_settings_for_valves(why_text(source.report(0)))
     return _asked_for_text(source, f"why --on {machine}" if machine else "why")
 
 
@@ -82,7 +83,9 @@ def findings_of_the_status(deployment: Deployment) -> tuple[list[Finding], str]:
             return list(status.findings()), "That is how Open WebUI sees Ollama and the GPU."
     elif not deployment.is_from_here and (serve := LocalServe.find()):
         return findings_in(serve.report(0)), f"That is how gpu-scaler serve at {serve.url} sees Ollama and the GPU."
-    return findings_in(asyncio.run(report_from_here(deployment))), viewpoint
+    found = findings_in(asyncio.run(report_from_here(deployment)))
+    words = str if deployment.url else with_settings_for_valves
+    return [Finding(each.level, words(each.text), words(each.remedy)) for each in found], viewpoint
 
 
 def show_status_of_serve(serve: LocalServe, since_seconds: float | None, watches: bool, as_json: bool) -> bool:

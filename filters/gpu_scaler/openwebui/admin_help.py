@@ -97,10 +97,12 @@ async def _report_for(
         report = replace(report, weaknesses=[*several_copies(await filters_with(CONTRACT)), *report.weaknesses])
     if asked.as_json:
         return await giving_way(lambda: json.dumps(report_as_json(report)))
+    with_history, is_short = asked.seconds is not None, False
     if show_page:
         with failing_open("cannot draw the status page, so there is only its text"):
             await show_page(await giving_way(lambda: status_page(report)))
-    return await giving_way(lambda: in_a_chat(report_text(report, with_history=asked.seconds is not None)))
+            is_short = not with_history
+    return await giving_way(lambda: in_a_chat(report_text(report, with_history, is_short)))
 
 
 async def say_that_it_is_not_global(metadata: Mapping[str, Any], user: Any) -> None:

@@ -14,7 +14,7 @@ _HEIGHT = 100
 # A snapshot stands for the time until the next, but no longer than this.
 _HOLDS_SECONDS = 90
 _MODEL_COLOURS = ("#3b82f6", "#14b8a6", "#6366f1", "#22c55e", "#0ea5e9", "#84cc16")
-_PROGRAM_COLOURS = ("#f59e0b", "#f97316", "#b45309", "#eab308")
+_PROGRAM_COLOURS = ("#f59e0b", "#dc2626", "#8d5524", "#fde047", "#fda4af")
 _GENERATOR, _UNNAMED = (GENERATOR, "#d946ef"), (UNNAMED, "#9ca3af")
 _COUNTED = {LOAD: "loads", HAND_OVER: "hand-overs", CRASH: "crashed requests"}
 # Marks that would lie on top of each other are drawn as one.
@@ -78,10 +78,11 @@ def _runs(values: Sequence[int | None]) -> Iterator[tuple[int, int, int]]:
         first += width
 
 
-def _held_mib(card: CardUse, colours: Colours) -> dict[Holder, int]:
-    programs = {colours.program(name): mib for name, mib in sorted(card.programs_mib.items())}
+def held_mib(card: CardUse, colours: Colours) -> dict[Holder, int]:
+    programs = {colours.program(name): mib for name, mib in sorted(card.programs_mib.items()) if name}
     models = {colours.model(name): mib for name, mib in sorted(card.models_mib.items())}
-    return {_UNNAMED: card.unnamed_mib} | programs | {_GENERATOR: card.generator_mib} | models
+    unnamed_mib = card.unnamed_mib + card.programs_mib.get("", 0)
+    return {_UNNAMED: unnamed_mib} | programs | {_GENERATOR: card.generator_mib} | models
 
 
 def _legend(holders: Sequence[Holder]) -> str:
@@ -97,7 +98,7 @@ def _picture(title: str, kind: str, shapes: str, columns: int) -> str:
 def _memory_picture(index: str, cards: Mapping[int, CardUse], colours: Colours, columns: int) -> str:
     """`cards` is by column. Each holder's area reaches down to the axis, and those below it are painted over that."""
     scale_mib = max(1, *(max(card.total_mib, card.used_mib) for card in cards.values()))
-    held = {column: _held_mib(card, colours) for column, card in cards.items()}
+    held = {column: held_mib(card, colours) for column, card in cards.items()}
     found = dict.fromkeys(holder for each in held.values() for holder, mib in each.items() if mib)
     holders = sorted(found, key=lambda holder: (holder[1] in _MODEL_COLOURS, holder == _GENERATOR, holder != _UNNAMED))
     if not (holders or index):

@@ -18,6 +18,7 @@ from gpu_scaler.core.state.history import (
     summed_up,
     used_mib,
 )
+from gpu_scaler.core.state.holds import AN_ADMIN
 from gpu_scaler.page.report import GENERATOR, UNNAMED, ServerReport, Spell, Tally
 from vram_estimator.units import MIB
 
@@ -43,13 +44,19 @@ def _largest_program(snapshot: Snapshot) -> tuple[int, str]:
     for card in snapshot.cards:
         largest = max(largest, (card.generator_mib, GENERATOR), (card.unnamed_mib, UNNAMED))
         for name, mib in card.programs_mib.items():
-            largest = max(largest, (mib, name))
+            largest = max(largest, (mib, name or UNNAMED))
     return largest
 
 
 def _largest_model_beside(model: str, snapshot: Snapshot) -> tuple[int, str]:
     held = ((mib, name) for card in snapshot.cards for name, mib in card.models_mib.items() if name != model)
     return max(held, default=(0, ""))
+
+
+def _has_another_order(spell: Spell, snapshot: Snapshot) -> bool:
+    """A game is announced just after it has begun to take memory, but a release is a cause of its own."""
+    is_new = snapshot.set_aside_for not in ("", spell.set_aside_for)
+    return is_new and (bool(spell.set_aside_for) or snapshot.set_aside_for == AN_ADMIN)
 
 
 class Digest:
@@ -116,9 +123,7 @@ class Digest:
             held = program if program[0] > _DESKTOP_MIB else _largest_model_beside(model, snapshot)
             held_mib, holder = held if held[0] > _DESKTOP_MIB else (0, "")
             has_another_cause = spell and has_changed and holder != spell.holder
-            has_another_order = (
-                spell and spell.set_aside_for and snapshot.set_aside_for not in ("", spell.set_aside_for)
-            )
+            has_another_order = spell and _has_another_order(spell, snapshot)
             if not spell or has_another_cause or has_another_order or snapshot.at - spell.end > _LONGEST_PAUSE_SECONDS:
                 self._spells += [spell] if spell else []
                 spell = self._open[model] = Spell(model, snapshot.at, snapshot.at, holder=holder)

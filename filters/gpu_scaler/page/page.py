@@ -36,7 +36,7 @@ _TIME = re.compile("\0(\\d{1,11})\0")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 # Open WebUI's frame tells a page nothing of the theme. So there it has no paper of its own, its ink is the grey that
 # reads as well on white as on black, and what has to be read first brings its own ground.
-_STYLE = r"""
+STYLE = r"""
 :root{--ink:#7a7a7a;--well:#8882}
 .alone{color-scheme:light dark;--ink:CanvasText}
 body{margin:0;padding:12px;font:14px/1.4 system-ui,sans-serif;color:var(--ink);overflow-wrap:anywhere}
@@ -61,15 +61,17 @@ input{position:absolute;opacity:0}label{display:inline-block;margin-top:6px;padd
 input:checked+label{background:var(--well);font-weight:600}input:focus-visible+label{outline:2px solid #3b82f6}
 .span{display:none}#Hour:checked~.Hour,#Day:checked~.Day,#Week:checked~.Week{display:block}
 """
-# A time that follows another of the same day in a sentence needs no date. Open WebUI sizes the frame by the message.
-_SCRIPT = """
+# Puts times into the reader's time zone.
+TIMES_SCRIPT = """
+const showTimes = within => within.querySelectorAll('time').forEach(tag => {
+  const parts = {day: 'numeric', month: 'short', hour: '2-digit', minute: '2-digit'};
+  tag.textContent = new Date(tag.dataset.at * 1000).toLocaleString([], parts);
+});
+showTimes(document);
+"""
+# Open WebUI sizes the frame by the message.
+_FRAME_SCRIPT = """
 document.documentElement.classList.toggle('alone', parent === window);
-const dateOf = tag => new Date(tag.dataset.at * 1000), clock = {hour: '2-digit', minute: '2-digit'};
-for (const tag of document.querySelectorAll('time')) {
-  const before = tag.parentNode.tagName === 'P' && tag.previousElementSibling;
-  const isSameDay = before && dateOf(before).toDateString() === dateOf(tag).toDateString();
-  tag.textContent = dateOf(tag).toLocaleString([], isSameDay ? clock : {day: 'numeric', month: 'short', ...clock});
-}
 new ResizeObserver(() => parent.postMessage({type: 'iframe:height', height: document.body.offsetHeight + 2}, '*'))
   .observe(document.body);
 """
@@ -132,27 +134,31 @@ def _server_part(server: ServerReport, spans: dict[str, float], now: float, deta
     parts, colours = [f"<h2>{escape(title)}</h2>", *(f"<p>{escape(line)}</p>" for line in lines)], Colours()
     for name, start in spans.items() if detail.columns else ():
         picture = draw_stretch(server, Stretch(start, now, detail.columns), colours)
-        parts.append(f'<div class="span {name}">{picture}</div>')
+        parts.append(f'<div class="span {name}">{picture}</div>' if len(spans) > 1 else picture)
     return "".join([*parts, _speeds(server.rates, detail.rows), _events(server.entries, detail.rows)])
 
 
-def _page(report: Report, detail: _Detail) -> str:
+def history_part(report: Report, detail: _Detail = _DETAILS[0]) -> str:
     spans = dict(list(_spans_of(report).items())[-detail.spans :])
     chosen = "Day" if "Day" in spans else next(iter(spans))
     switches = [
         f'<input type="radio" name="span" id="{name}"{" checked" if name == chosen else ""}>'
         f'<label for="{name}">{name}</label>'
-        for name in (spans if detail.columns else ())
+        for name in (spans if detail.columns and len(spans) > 1 else ())
     ]
     parts = [_server_part(server, spans, report.at, detail) for server in report.servers]
     if len(parts) > 1 and detail != _DETAILS[0]:
         parts.append("<h3>For one server in full detail, send gpu-scaler status --on and its name.</h3>")
+    return "".join([*_answers(report), *switches, *parts])
+
+
+def _page(report: Report, detail: _Detail) -> str:
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}"><title>GPU Scaler</title>'
-        f"<style>{_STYLE}</style></head><body>{''.join([*_answers(report), *switches, *parts])}"
-        f"<script>{_SCRIPT}</script></body></html>"
+        f"<style>{STYLE}</style></head><body>{history_part(report, detail)}"
+        f"<script>{TIMES_SCRIPT}{_FRAME_SCRIPT}</script></body></html>"
     )
 
 

@@ -94,6 +94,8 @@ class ServerReport:
     sensor: str = ""
     # By model, the latest last.
     weighings: Mapping[str, Weighing] = field(default_factory=dict)
+    # In a report that `serve` has made: its Ollama, by the address that it has there.
+    behind: str = ""
 
     @property
     def events(self) -> list[Tally | Entry]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from gpu_scaler.core.settings.typed_values import duration_in_words
 from gpu_scaler.core.state.history import Entry, summed_up
+from gpu_scaler.core.state.holds import AN_ADMIN
 from gpu_scaler.page.report import LoadedModel, Promise, Report, ServerReport, Spell, Waiting
 from vram_estimator.units import MIB, format_size
 
@@ -49,16 +50,18 @@ def waiting_line(waiting: Waiting) -> str:
 
 
 def _cause_of(spell: Spell) -> str:
+    if spell.set_aside_for == AN_ADMIN:
+        return "an admin had released the GPU"
     if spell.holder:
         return f"{spell.holder} held {format_size(spell.held_mib * MIB)}"
     return f"GPU memory was set aside for {spell.set_aside_for}" if spell.set_aside_for else ""
 
 
 def _spell_line(spell: Spell, where: str, when: Callable[[float], str]) -> str:
-    if spell.goes_on or spell.end == spell.start:
+    if spell.goes_on or spell.end - spell.start < 1:
         span = f"{'since' if spell.goes_on else 'for a moment,'} {when(spell.start)}"
     else:
-        span = f"from {when(spell.start)} to {when(spell.end)}"
+        span = f"for {duration_in_words(spell.end - spell.start)}, starting {when(spell.start)}"
     if spell.least_percent == 100:
         effect = f"the GPU was full under {spell.model}, so that memory could spill into RAM"
     elif spell.least_percent:
@@ -78,12 +81,20 @@ def headlines(report: Report, when: Callable[[float], str]) -> list[str]:
         whose = "People's requests" if waits.are_of_people else "Background requests"
         figures = f"{waits.requests}, for up to {waits.longest_seconds:.0f} s, the last {when(waits.last_at)}"
         lines.append(f"{whose} that were slow for waiting in line: {figures}.")
-    if not lines and (starts := [server.snapshots[0].at for server in servers if server.snapshots]):
-        lines.append(f"No model was seen to be slow since {when(min(starts))}.")
     if losses := [event for server in servers for event in server.events if event.is_a_loss]:
         count, last = sum(event.times for event in losses), when(max(event.at for event in losses))
         lines.append(f"Requests or images that ended in an error: {count}, the last {last}.")
-    return lines
+    return lines or _with_nothing_to_tell(report)
+
+
+def _with_nothing_to_tell(report: Report) -> list[str]:
+    if any(server.error for server in report.servers) or not report.servers:
+        return []
+    verdict = "Nothing" if report.problems else "All is well: nothing"
+    # Open WebUI knows a `serve` by another address than its Ollama's.
+    states = {"running" if each.url == each.behind else "in use" for each in report.servers if each.behind}
+    serve = "".join(f" gpu-scaler serve is {state}." for state in states)
+    return [f"{verdict} was seen to be slow or lost.{serve}"]
 
 
 def findings_of(report: Report) -> list[tuple[str, str]]:
@@ -114,7 +125,8 @@ def _past_lines(report: ServerReport, now: float, with_history: bool, most_chara
     return [*_listed("Speed", rates, most_characters // 4), *_listed("History", entries, most_characters)]
 
 
-def report_lines(report: ServerReport, now: float, with_history: bool = False, servers: int = 1) -> list[str]:
+def report_lines(report: ServerReport, now: float) -> list[str]:
+    """What is there now."""
     lines = [f"Ollama {report.version} at {report.url}" if report.version else f"{report.url}: {report.error}"]
     for card in report.cards:
         filled = round(card.used_percent / 5)
@@ -122,14 +134,13 @@ def report_lines(report: ServerReport, now: float, with_history: bool = False, s
         bar = _FULL * filled + _EMPTY * (20 - filled)
         lines.append(f"  GPU {card.index}  {bar} {card.used_percent:3.0f}%  {used}  {card.name}")
     if not report.cards:
-        size = f"the size of {format_size(report.vram_bytes)} in the valves, by " if report.vram_bytes else ""
+        size = f"the size of {format_size(report.vram_bytes)} that was set, by " if report.vram_bytes else ""
         lines.append(f"  No GPU reading: going by {size}Ollama's own fit and by failures")
     lines += map(model_line, report.models)
     if report.version and not report.models:
         lines.append("  No model is loaded")
     lines += (f"  {waiting_line(each)}" for each in report.waiting)
     lines += (f"  {promise_line(promise, now)}" for promise in report.promises)
-    lines += _past_lines(report, now, with_history, _MOST_LISTED_CHARACTERS // servers)
     return list(map(printable, lines))
 
 
@@ -158,14 +169,18 @@ def why_text(report: Report) -> str:
     return "\n".join(map(printable, lines))
 
 
-def report_text(report: Report, with_history: bool) -> str:
+def report_text(report: Report, with_history: bool, is_short: bool = False) -> str:
+    """A chat scrolls to its end. So under the page, which has the rest, the text is short enough to show its top."""
     now, servers = report.at, report.servers
     lines = [*headlines(report, lambda at: ago(now - at)), ""]
     if findings := findings_of(report):
         lines += ["Findings", *(line for text, remedy in findings for line in (f"  {text}", f"    {remedy}")), ""]
-    lines += (line for server in servers for line in (*report_lines(server, now, with_history, len(servers)), ""))
-    body = "\n".join(map(printable, lines)).lstrip()
-    return f"{body}\nState is kept in {report.store}"
+    most_characters = _MOST_LISTED_CHARACTERS // max(1, len(servers))
+    for server in servers:
+        past = [] if is_short else _past_lines(server, now, with_history, most_characters)
+        lines += [*report_lines(server, now), *past, ""]
+    lines += [] if is_short else [f"State is kept in {report.store}"]
+    return "\n".join(map(printable, lines)).strip()
 
 
 def server_as_json(server: ServerReport) -> dict[str, Any]:

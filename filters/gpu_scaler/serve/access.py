@@ -3,6 +3,7 @@
 That takes the key, or a program on this machine. A web page in the user's browser also connects from this machine, so:
 
 - A request that names an Origin is a page's, and is refused even with the key, which a browser may have remembered.
+  Only our own page is let in, and only to what it shows and presses.
 - A page can have its own name resolve to loopback, and then sends no Origin. So without the key, the Host must be
   one that nobody can register.
 - A proxy on this machine speaks for somebody elsewhere, and says so in its headers.
@@ -54,6 +55,14 @@ def is_from_a_page(request: web.BaseRequest) -> bool:
     headers = request.headers
     is_embedded = headers.get("Sec-Fetch-Site", "none") != "none" and headers.get("Sec-Fetch-Dest") != "document"
     return "Origin" in headers or is_embedded
+
+
+def is_from_our_page(request: web.BaseRequest) -> bool:
+    """A browser says so itself, except over plain HTTP to another machine."""
+    headers = request.headers
+    if "Sec-Fetch-Site" in headers:
+        return (headers["Sec-Fetch-Site"], headers.get("Sec-Fetch-Dest")) == ("same-origin", "empty")
+    return headers.get("Origin") == f"http://{headers.get('Host')}"
 
 
 def is_from_this_machine(request: web.BaseRequest) -> bool:

@@ -27,7 +27,7 @@ from gpu_scaler.serve.control import Control, Handler
 from gpu_scaler.serve.files import keep_failure, leave_address, log_file, own_key, take_address_back
 from gpu_scaler.serve.games import GameWatch
 from gpu_scaler.serve.placing import answer_for_a_model
-from gpu_scaler.serve.settings import ServeSettings
+from gpu_scaler.serve.settings import ServeSettings, SettingsSource
 from gpu_scaler.serve.station import Station
 from gpu_scaler.serve.upstream import VIA, Upstream, error_response
 from gpu_scaler.service.protocol import OWN_PATH
@@ -157,7 +157,7 @@ def _key() -> str:
     return secrets.token_urlsafe(32)
 
 
-async def _serve(settings: ServeSettings) -> None:
+async def _serve(settings: ServeSettings, source: SettingsSource) -> None:
     station, key, running = Station(settings), _key(), _Running()
     upstream, control = Upstream(settings.ollama_url, key, 2 * station.intake.requests), Control(station, key)
     runner = web.AppRunner(
@@ -171,14 +171,14 @@ async def _serve(settings: ServeSettings) -> None:
     )
     await runner.setup()
     await station.open()
-    games = None
+    tasks = [asyncio.create_task(station.follow(source))]
     try:
         await _listen(runner, settings)
         if await station.server().client.is_serve():
             raise InputError(f"{server_key(settings.ollama_url)} {_OWN_UPSTREAM}")
         await station.start()
         station.runtime.games = watch = GameWatch(station)
-        games = asyncio.create_task(watch.run())
+        tasks.append(asyncio.create_task(watch.run()))
         url = f"http://127.0.0.1:{settings.port}"
         with failing_open("cannot leave its address, so the commands may not find it", remedy=_MEND_THE_FOLDER):
             leave_address(settings.port)
@@ -196,9 +196,9 @@ async def _serve(settings: ServeSettings) -> None:
         await running.let_end(station.server().machine.queue)
     finally:
         await runner.cleanup()
-        if games:
-            games.cancel()
-            await asyncio.wait([games])
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
         await station.stop()
         await upstream.session.close()
 
@@ -211,11 +211,11 @@ def _log_handler() -> logging.Handler:
     return logging.StreamHandler()
 
 
-def serve(settings: ServeSettings) -> None:
-    refuse_to_be_own_upstream(settings)
+def serve(source: SettingsSource) -> None:
+    refuse_to_be_own_upstream(settings := source.read())
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X", handlers=[_log_handler()])
     log.setLevel(logging.INFO)
     # Its errors quote what a client has sent.
     logging.getLogger("aiohttp.server").addFilter(lambda record: "BadHttp" not in repr(record.exc_info))
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
-        runner.run(_serve(settings))
+        runner.run(_serve(settings, source))

@@ -12,7 +12,7 @@ from gpu_scaler.ollama.client import METRICS_PATH, PROTOCOL, PROTOCOL_HEADER
 from gpu_scaler.serve.access import is_loopback
 from gpu_scaler.serve.app import refuse_to_be_own_upstream, serve
 from gpu_scaler.serve.files import keep_failure, kept_failures, log_file, own_key
-from gpu_scaler.serve.settings import ServeSettings, read_settings
+from gpu_scaler.serve.settings import ServeSettings, SettingsSource, read_settings
 from vram_estimator.units import InputError
 
 if sys.platform == "win32":
@@ -63,6 +63,6 @@ def serve_command(
         elif at_login:
             _install(read_settings(config, ollama, listen), ollama, listen, config)
         else:
-            serve(read_settings(config, ollama, listen))
+            serve(SettingsSource(config, ollama, listen))
     except OSError as error:
         raise InputError(f"cannot use {error.filename or 'its folder for settings'}: {error.strerror}") from None

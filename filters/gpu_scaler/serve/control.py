@@ -1,4 +1,4 @@
-"""What `serve` answers itself: its side of service/protocol.py, the status page and the metrics."""
+"""What `serve` answers itself: its side of service/protocol.py, the page and the metrics."""
 
 import asyncio
 import os
@@ -18,9 +18,13 @@ from gpu_scaler.core.state.history import WEEK_SECONDS
 from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.steps.commands import Order, answer_in_words
 from gpu_scaler.ollama.client import METRICS_PATH
-from gpu_scaler.page.page import PAGE_DETAILS, status_page
+from gpu_scaler.page.chart import Colours
+from gpu_scaler.page.page import PAGE_DETAILS, history_part
 from gpu_scaler.page.report import Report
-from gpu_scaler.serve.access import has_key, is_from_a_page, is_from_this_machine
+from gpu_scaler.serve.access import has_key, is_from_a_page, is_from_our_page, is_from_this_machine
+from gpu_scaler.serve.buttons import PRESS_PATH, Press, Pressed, press
+from gpu_scaler.serve.page import PAGE_HEADERS, history_version, live_page, page_asking_for_the_key, parts_of
+from gpu_scaler.serve.present import Lookout
 from gpu_scaler.serve.station import Station, as_seen_from_here
 from gpu_scaler.serve.upstream import error_response
 from gpu_scaler.service import protocol
@@ -43,7 +47,9 @@ from vram_estimator.units import MIB, InputError
 MOST_MESSAGE_BYTES = MIB
 STOP_PATH = f"{protocol.OWN_PATH}/v1/stop"
 _NO_KEY, _WRONG_KEY = "This needs the key of gpu-scaler serve", "The key that was sent to gpu-scaler serve is wrong"
-_PAGE_HEADERS = {"Content-Security-Policy": "frame-ancestors 'none'", "Cache-Control": "no-store"}
+_PAGES = (protocol.OWN_PATH, f"{protocol.OWN_PATH}/")
+_NOW_PATH, _HISTORY_PATH = f"{protocol.OWN_PATH}/now", f"{protocol.OWN_PATH}/history"
+_FOR_OUR_PAGE = (_NOW_PATH, _HISTORY_PATH, PRESS_PATH)
 ShapeT = TypeVar("ShapeT")
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -56,7 +62,13 @@ async def _message_in(request: web.Request, shape: type[ShapeT]) -> ShapeT:
 
 
 def _as_json(message: object) -> web.Response:
-    return web.Response(body=to_json(message), content_type="application/json")
+    return web.Response(body=to_json(message), content_type="application/json", headers={"Cache-Control": "no-store"})
+
+
+def _as_html(page: str, status: int = 200) -> web.Response:
+    # A path on Linux may hold bytes that are no text.
+    body = page.encode(errors="replace")
+    return web.Response(status=status, body=body, content_type="text/html", charset="utf-8", headers=PAGE_HEADERS)
 
 
 def _from_here(request: web.Request, address: TenantAddress) -> TenantAddress:
@@ -66,13 +78,19 @@ def _from_here(request: web.Request, address: TenantAddress) -> TenantAddress:
 class Control:
     def __init__(self, station: Station, key: str) -> None:
         self._station, self._key = station, key
-        self.is_stopping = asyncio.Event()
+        self.is_stopping, self._lookout, self._colours = asyncio.Event(), Lookout(station), Colours()
         # By name, how the jobs went that the function has been told to start.
         self._jobs: dict[str, asyncio.Future[bool]] = {}
 
     def routes(self) -> list[web.RouteDef]:
-        pages = {protocol.OWN_PATH: self._page, f"{protocol.OWN_PATH}/": self._page, METRICS_PATH: self._metrics}
+        pages = {
+            **dict.fromkeys(_PAGES, self._page),
+            _NOW_PATH: self._now,
+            _HISTORY_PATH: self._history,
+            METRICS_PATH: self._metrics,
+        }
         calls = {
+            PRESS_PATH: self._press,
             protocol.HELLO: self._hello,
             protocol.SETTINGS: self._settings,
             protocol.ORDERS: self._order,
@@ -88,33 +106,52 @@ class Control:
         ]
 
     async def _guarded(self, handler: Handler, request: web.Request) -> web.StreamResponse:
+        is_ours = request.path in _FOR_OUR_PAGE and is_from_our_page(request)
+        is_from_another_page = is_from_a_page(request) and not is_ours
         # A form or a script can post anywhere unasked, but not as JSON.
-        if is_from_a_page(request) or (request.method == "POST" and request.content_type != "application/json"):
+        if is_from_another_page or (request.method == "POST" and request.content_type != "application/json"):
             return error_response(request.path, 403, "A web page may not do this. A program has to send JSON")
         if not (has_key(request, self._key) or is_from_this_machine(request)):
             cause = _WRONG_KEY if "Authorization" in request.headers else _NO_KEY
-            refusal = error_response(request.path, 401, f"{cause}. {protocol.WHERE_THE_KEY_IS}")
+            if request.path in _PAGES:
+                refusal = _as_html(page_asking_for_the_key(cause), 401)
+            else:
+                refusal = error_response(request.path, 401, f"{cause}. {protocol.WHERE_THE_KEY_IS}")
             refusal.headers["WWW-Authenticate"] = 'Basic realm="GPU Scaler: any name, and its key as the password"'
             return refusal
         try:
             return await handler(request)
         except InputError as error:
-            return error_response(
-                request.path, 400, f"The request {error}" if type(error) is AnswerError else str(error)
-            )
+            text = f"The request {error}" if type(error) is AnswerError else self._station.in_its_words(str(error))
+            return error_response(request.path, 400, text)
 
     async def _full_report(self, seconds: float, most: int, known_as: str = "") -> Report:
         station, seconds, most = self._station, min(seconds, WEEK_SECONDS), min(most, protocol.MOST_DETAILS)
         report = await full_report(
             [station.server()], station.valves, station.runtime.store, seconds, most, is_serve=True, known_as=known_as
         )
+        return station.as_it_tells(report, is_for_open_webui=bool(known_as))
 
-        # The function checks its own pins, which may be on another server.
-        return replace(report, valve_mistakes=()) if station.has_the_functions_pins else report
+    async def _history_part(self) -> str:
+        return await asyncio.to_thread(history_part, await self._full_report(WEEK_SECONDS, PAGE_DETAILS))
 
     async def _page(self, _: web.Request) -> web.Response:
-        page = await asyncio.to_thread(status_page, await self._full_report(WEEK_SECONDS, PAGE_DETAILS))
-        return web.Response(text=page, content_type="text/html", headers=_PAGE_HEADERS)
+        history, present = await self._history_part(), await self._lookout.present(wakes_the_cards=True)
+        parts = parts_of(present, self._station, self._colours)
+        return _as_html(live_page(parts, history, history_version(present, self._station)))
+
+    async def _now(self, _: web.Request) -> web.Response:
+        present = await self._lookout.present()
+        parts = parts_of(present, self._station, self._colours)
+        return _as_json({"parts": parts, "history": history_version(present, self._station)})
+
+    async def _history(self, _: web.Request) -> web.Response:
+        return _as_json(await self._history_part())
+
+    async def _press(self, request: web.Request) -> web.Response:
+        # A tab that is closed must not leave it half done.
+        pressing = asyncio.shield(press(self._station, await _message_in(request, Press)))
+        return _as_json(Pressed(self._station.in_its_words(await pressing)))
 
     async def _hello(self, _: web.Request) -> web.Response:
         return _as_json({})
@@ -146,6 +183,7 @@ class Control:
         if not 0 < order.seconds <= WEEK_SECONDS or order.size_bytes < 0:
             raise InputError("an order lasts up to a week, and has a size of 0 or more")
         result = await obey(order, station.valves, [station.server()])
+        result = replace(result, refusal=station.in_its_words(result.refusal))
         if not await station.backend.write():
             result = replace(result, notes=(*result.notes, "a restart of serve would undo this."))
         return _as_json(OrderAnswer(answer_in_words(order, result), result))

@@ -94,9 +94,8 @@ class GameWatch:
         return self._takings.shares(view, programs, time.monotonic())
 
     async def run(self) -> None:
-        settings = self._station.settings
-        processes = Processes(Libraries(Path.home(), settings.games, settings.not_games))
-        following = asyncio.create_task(self._keep_following())
+        processes = Processes(self._libraries())
+        tasks = [asyncio.create_task(work) for work in (self._keep_following(), self._keep_up_with_changes(processes))]
         try:
             for scans in count():
                 found = await asyncio.to_thread(processes.next_games)
@@ -107,7 +106,21 @@ class GameWatch:
                 self._has_news.set()
         finally:
             processes.stop()
-            following.cancel()
+            for task in tasks:
+                task.cancel()
+
+    def _libraries(self) -> Libraries:
+        return Libraries(Path.home(), self._station.settings.games, self._station.settings.not_games)
+
+    async def _keep_up_with_changes(self, processes: Processes) -> None:
+        station = self._station
+        while True:
+            lists = station.settings.games, station.settings.not_games
+            await station.has_changed.wait()
+            station.has_changed.clear()
+            if lists != (station.settings.games, station.settings.not_games):
+                processes.go_by(self._libraries())
+            self._has_news.set()
 
     async def _keep_following(self) -> None:
         while True:
@@ -133,7 +146,10 @@ class GameWatch:
         return bool(self._families) and not self._has_read_a_card
 
     async def _follow(self) -> None:
-        station, found = self._station, self._found
+        station = self._station
+        found = {name: family for name, family in self._found.items() if not station.choices.is_no_game(name)}
+        # One that is taken for a game again has its memory already.
+        self._were_running |= self._found.keys() - found.keys()
         executor = Executor.for_the_cards("", station.valves, station.server())
         for name in self._claims.keys() - found.keys():
             await self._end(name, executor)

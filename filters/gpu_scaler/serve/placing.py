@@ -240,7 +240,7 @@ class PlacedCall:
         """None if it is not a request to look after."""
         route, payload = self._route, self._payload
         try:
-            caller = caller_for(self._request, payload["model"], station.valves, self._asker.caller)
+            caller = caller_for(self._request, payload["model"], station, self._asker.caller)
         except InputError as error:
             return error_response(route.path, 400, f"{PRIORITY_HEADER}: {error}")
 

@@ -64,7 +64,8 @@ def _command_of(process: psutil.Process) -> tuple[str, ...]:
 
 class Processes:
     def __init__(self, libraries: Libraries) -> None:
-        self._libraries, self._known = libraries, dict[int, _Process]()
+        self._libraries = self._next_libraries = libraries
+        self._known: dict[int, _Process] = {}
         self._lists_read_at = -float(_LISTS_SECONDS)
         self._games: dict[str, Family] | None = None
         self._is_stopped = threading.Event()
@@ -79,11 +80,17 @@ class Processes:
                 break
         return self._games or {}
 
+    def go_by(self, libraries: Libraries) -> None:
+        """From the next scan on, which looks at every process again."""
+        self._next_libraries = libraries
+
     def stop(self) -> None:
         self._is_stopped.set()
 
     def running_games(self) -> dict[str, Family]:
         """It blocks. What a game starts counts as part of it, wherever that lies."""
+        if self._libraries is not self._next_libraries:
+            self._libraries, self._known, self._lists_read_at = self._next_libraries, {}, -float(_LISTS_SECONDS)
         now, known = time.monotonic(), self._known
         self._known = {pid: known.get(pid) or _Process(now if known else -_YOUNG_SECONDS) for pid in psutil.pids()}
         for pid, process in self._known.items():

@@ -1,10 +1,12 @@
 """The settings of `serve`. Flags overrule the environment, and that the file. Open WebUI's valves come on top."""
 
+import asyncio
 import difflib
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -24,7 +26,7 @@ from vram_estimator.units import MIB, InputError
 USUAL_PORT, PREFIX = 11435, "GPU_SCALER_"
 _OWN_NAMES = ("ollama_url", "listen", "games", "not_games", "tenants")
 NAMES = (*_OWN_NAMES, *AdminValves.model_fields)
-_MOST_FILE_BYTES = MIB
+_MOST_FILE_BYTES, _LOOK_SECONDS = MIB, 0.5
 
 
 @dataclass(frozen=True)
@@ -100,11 +102,22 @@ def valves_from(given: Mapping[str, Any]) -> AdminValves:
     return AdminValves.from_saved({**given, **as_text})
 
 
+def with_settings_for_valves(text: str, but_for: Collection[str] = (), where: str = " in serve.toml") -> str:
+    """For a reader who may have no Open WebUI, and has never seen a valve."""
+    names = {AdminValves.title_of(name): name for name in AdminValves.model_fields if name not in but_for}
+
+    def renamed(found: re.Match[str]) -> str:
+        return f"setting {names[found[1]]}{where}" if found[1] in names else found[0]
+
+    return re.sub(r"valve '(.+?)'(?!\w)(?: \(\w+\))?", renamed, text)
+
+
 def read_settings(file: Path | None = None, ollama: str | None = None, listen: str | None = None) -> ServeSettings:
     given = _in_the_file(file) | in_the_environment()
     valves = {name: value for name, value in given.items() if name not in _OWN_NAMES}
     if problems := valves_from(valves).mistakes:
-        raise InputError(re.sub(r"The valve ('.*?') is ignored", r"the setting \1", problems[0].split(". It stays")[0]))
+        mistake = with_settings_for_valves(problems[0].split(". It stays")[0].replace(" is ignored", "", 1), where="")
+        raise InputError(mistake[0].lower() + mistake[1:])
     host, port = _host_and_port(listen or str(given.get("listen", "")))
     # OLLAMA_HOST may be there to send clients to `serve`.
     usual = LOOPBACK if urlsplit(ollama_address(None)).port == port else None
@@ -117,3 +130,31 @@ def read_settings(file: Path | None = None, ollama: str | None = None, listen: s
         tenants=tuple(map(_tenant, _entries(given.get("tenants")))),
         valves=tuple(valves.items()),
     )
+
+
+@dataclass(frozen=True)
+class SettingsSource:
+    """The flags of `serve`."""
+
+    file: Path | None = None
+    ollama: str | None = None
+    listen: str | None = None
+
+    def read(self) -> ServeSettings:
+        return read_settings(self.file, self.ollama, self.listen)
+
+    def _version(self) -> object:
+        with suppress(OSError):
+            facts = (self.file or settings_file()).stat()
+            return facts.st_mtime_ns, facts.st_size, facts.st_ino
+        return None
+
+    async def changes(self) -> AsyncIterator[None]:
+        """Each once the file has been still for a moment, since an editor may empty it before it writes."""
+        taken = seen = self._version()
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            earlier, seen = seen, self._version()
+            if taken != seen == earlier:
+                taken = seen
+                yield

@@ -4,9 +4,11 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from urllib.parse import urlsplit
 
 import httpx
 
+from gpu_scaler.addresses import are_on_one_machine
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.settings.typed_values import LOCAL
 from gpu_scaler.core.settings.valves import AdminValves
@@ -22,7 +24,7 @@ from vram_estimator.units import InputError, format_size
 
 # Fewer than this in an hour may be one person trying out a setting.
 _LEAST_RELOADS = 3
-_IMAGE_VALVE = f"the valve '{AdminValves.title_of('image_server')}'"
+_IMAGE_VALVE, _SOURCES_VALVE = AdminValves.in_words("image_server"), AdminValves.in_words("gpu_sources")
 
 
 async def _models_on(server: Server) -> set[str] | None:
@@ -32,13 +34,15 @@ async def _models_on(server: Server) -> set[str] | None:
         return None
 
 
+def missing_pin(name: str) -> str:
+    return f"The valve 'Pinned models' names {name}, which no Ollama has (ollama pull {name} gets it)"
+
+
 async def _missing_pins(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
     listings = await asyncio.gather(*map(_models_on, servers)) if valves.pins else []
     # A server that does not answer may have any model.
     missing = [name for name in valves.pins if all(names is not None and name not in names for names in listings)]
-    return [
-        f"The valve 'Pinned models' names {name}, which no Ollama has (ollama pull {name} gets it)" for name in missing
-    ]
+    return list(map(missing_pin, missing))
 
 
 async def _lacks_a_local_sensor(server: Server, valves: AdminValves) -> bool:
@@ -63,18 +67,39 @@ async def valve_problems(valves: AdminValves, servers: Sequence[Server]) -> list
     return [*valves.mistakes, *unknown, *blind, *await _missing_pins(valves, servers)]
 
 
-def what_is_switched_off(valves: AdminValves, settings: str) -> list[Problem]:
+def what_is_switched_off(valves: AdminValves) -> list[Problem]:
     switches = (
-        (valves.observe_only, "The filter only observes", "Turn off Observe only"),
+        (valves.observe_only, "The filter only observes", "Turn off", "observe_only"),
         (
             not valves.intercept_requests,
             "Titles, API clients, documents and images are not covered",
-            "Turn on Intercept requests",
+            "Turn on",
+            "intercept_requests",
         ),
-        (not valves.share_gpu, "Models do not make way for games and images", "Turn on Share the GPU"),
-        (not valves.max_retries, "Failed replies are not retried", "Raise Retries"),
+        (not valves.share_gpu, "Models do not make way for games and images", "Turn on", "share_gpu"),
+        (not valves.max_retries, "Failed replies are not retried", "Raise", "max_retries"),
     )
-    return [Problem(text, f"{remedy} in {settings}.") for is_off, text, remedy in switches if is_off]
+    return [Problem(text, f"{verb} {valves.in_words(name)}.") for is_off, text, verb, name in switches if is_off]
+
+
+def _leads_past(direct: ServerReport, serve: ServerReport) -> bool:
+    """What `serve` calls localhost has the name of its machine here."""
+    behind = urlsplit(serve.behind)
+    machine = serve.url if behind.hostname == "localhost" else serve.behind
+    return urlsplit(direct.url).port == behind.port and are_on_one_machine(direct.url, machine)
+
+
+def way_past_serve(direct: ServerReport, reports: Sequence[ServerReport]) -> list[Problem]:
+    return [
+        Problem(
+            f"One Ollama is connected both at {direct.url} and through gpu-scaler serve at {serve.url}, so some "
+            "chats go past serve",
+            f"Remove the direct connection, {direct.url}, under Admin Settings > Connections.",
+            True,
+        )
+        for serve in reports
+        if serve.behind and direct.sensor != serve.sensor and not direct.behind and _leads_past(direct, serve)
+    ]
 
 
 def several_copies(function_ids: Sequence[str]) -> list[Problem]:
@@ -87,7 +112,7 @@ def several_copies(function_ids: Sequence[str]) -> list[Problem]:
 def _about_the_reading(report: ServerReport, sensor_error: str, is_serve: bool) -> Problem:
     text = f"Games get no help on {report.url}, since there is no GPU reading"
     if sensor_error:
-        return Problem(f"{text}: {sensor_error}", "Check the driver or the exporter, and the GPU sources valve.", True)
+        return Problem(f"{text}: {sensor_error}", f"Check the driver or the exporter, and {_SOURCES_VALVE}.", True)
     if is_serve:
         return Problem(
             f"gpu-scaler serve can read no GPU for {report.url}, so a game gets all of it",
@@ -96,7 +121,7 @@ def _about_the_reading(report: ServerReport, sensor_error: str, is_serve: bool) 
     return Problem(
         text,
         "Failed replies are still retried. Run gpu-scaler serve --at-login beside the GPU and connect to its port, "
-        "11435, or name an exporter in the GPU sources valve.",
+        f"11435, or name an exporter in {_SOURCES_VALVE}.",
     )
 
 
@@ -154,7 +179,7 @@ def about_a_server(
 def stays_slow(model: str, url: str) -> Problem:
     return Problem(
         f"{model} on {url} is partly on the CPU, and there is no telling whether more of it would fit",
-        f"Put the card's size into the valve '{AdminValves.title_of('vram_size')}' (vram_size), so that it moves back "
+        f"Put the card's size into {AdminValves.in_words('vram_size')} (vram_size), so that it moves back "
         f"by itself, or run: ollama stop {model}",
     )
 

@@ -18,7 +18,7 @@ from gpu_scaler.core.queue.line import Resumption, Stage
 from gpu_scaler.core.settings.names import model_key
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.ledger import Placement
-from gpu_scaler.core.state.observation import Leeway, Observation, Request
+from gpu_scaler.core.state.observation import Leeway, Observation, Request, Role
 from gpu_scaler.core.steps.events import Returned
 from gpu_scaler.core.steps.records import AttemptFailed, Waited
 from gpu_scaler.faults import failing_open
@@ -281,9 +281,9 @@ class Job:
                 is_a_crash = failure.kind is not FailureKind.UNRELATED and not failure.in_transit
                 kind = "connection" if failure.in_transit else failure.kind.value
                 is_handed_back = self._origin.is_routed and bool(self._origin.request_id)
-                journal.note(
-                    model, AttemptFailed(kind, is_retried, is_a_crash and not self._has_crashed, is_handed_back)
-                )
+                is_a_task = self._origin.role not in (Role.CHAT, Role.EMBEDDING)
+                is_a_first_crash = is_a_crash and not self._has_crashed
+                journal.note(model, AttemptFailed(kind, is_retried, is_a_first_crash, is_handed_back, is_a_task))
                 self._has_crashed |= is_a_crash
 
     async def _recover_from(self, failure: Failure) -> None:

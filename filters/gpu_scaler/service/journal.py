@@ -31,6 +31,7 @@ from gpu_scaler.core.steps.records import (
     Cut,
     HandedOver,
     JobFailed,
+    Noted,
     OrderEnded,
     Queued,
     Record,
@@ -143,7 +144,7 @@ def _entry_for(model: str, record: Record, now: float) -> Entry | None:
             entry.kind = HAND_OVER
         case AttemptFailed():
             entry.kind = CRASH if record.is_a_first_crash else DECISION
-            entry.is_a_loss = not (record.is_retried or record.is_handed_back)
+            entry.is_a_loss = not (record.is_retried or record.is_handed_back or record.is_a_task)
         case JobFailed():
             entry.is_a_loss = True
         case OrderEnded():
@@ -174,6 +175,8 @@ class Journal:
         self._taking: asyncio.Task[None] | None = None
         self._writing: asyncio.Task[None] | None = None
         self._is_stopped = False
+        # None until the server has been asked.
+        self._is_up: bool | None = None
 
     def _key(self, hour: int) -> str:
         return f"history {self._server_key} {hour % HOURS_KEPT}"
@@ -200,6 +203,16 @@ class Journal:
                 self._news_at(now).rates.append(_rate_of(model, record))
             if self._metrics:
                 self._metrics.count(self._server_key, model, record)
+
+    def note_whether_up(self, is_up: bool) -> None:
+        was_up, self._is_up = self._is_up, is_up
+        if was_up in (None, is_up):
+            return
+        self.note("", Noted("Ollama answers again" if is_up else "Ollama stopped answering"))
+        if not is_up:
+            # The last snapshot would keep its models on the chart.
+            self._latest, self._last_seen = Snapshot(at=round(time.time(), 1), cards=[]), Observation(at=0)
+            self._news_at(self._latest.at).snapshots.append(self._latest)
 
     def see(self, observation: Observation) -> None:
         seconds = abs(observation.at - self._last_seen.at)

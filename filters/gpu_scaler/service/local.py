@@ -12,7 +12,7 @@ from gpu_scaler.core.planner.advice import explanation_of, state_in_words
 from gpu_scaler.core.planner.costs import speeds_of
 from gpu_scaler.core.settings.priorities import Priority
 from gpu_scaler.core.settings.valves import AdminValves
-from gpu_scaler.core.state.holds import BY_HAND, OF_A_PROGRAM, holds_of
+from gpu_scaler.core.state.holds import AN_ADMIN, BY_HAND, OF_A_PROGRAM, holds_of
 from gpu_scaler.core.state.ledger import Cause, HoldKind, Placement
 from gpu_scaler.core.state.view import ModelView
 from gpu_scaler.core.steps.commands import Order, OrderResult, room_after
@@ -49,9 +49,10 @@ class LocalController:
         if not order.releases:
             return await _end_of_an_order(executor, unusable)
         if not valves.share_gpu or valves.observe_only:
-            return OrderResult(f"the valve {'Observe only is on' if valves.observe_only else 'Share the GPU is off'}.")
+            name, state = ("observe_only", "on") if valves.observe_only else ("share_gpu", "off")
+            return OrderResult(f"{valves.in_words(name)} is {state}.")
         is_run = order.owner != BY_HAND
-        purpose = "a game or another program" if is_run else "an admin"
+        purpose = "a game or another program" if is_run else AN_ADMIN
         claim = Claimed(executor.request, HoldKind.ORDER, order.size_bytes, purpose, order.seconds)
         await executor.look()
         is_news = not (is_run and order.owner in (await executor.view()).ledger.holds)
@@ -67,6 +68,7 @@ class LocalController:
     async def report(self, wanted: ReportWanted) -> Report:
         server, name = self._server, wanted.known_as or self._server.key
         report, slow = await _as_it_is_now(server, self._valves, name)
+        report = replace(report, behind=server.key if self._runs_in_serve else "")
         executor = Executor.for_the_cards("", self._valves, server)
         if not report.error:
             await executor.look()

@@ -11,6 +11,7 @@ from itertools import combinations, islice
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
+from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.memory.cards import Reading
 from gpu_scaler.core.memory.model import Model, Resident
 from gpu_scaler.core.settings.names import server_key
@@ -173,7 +174,14 @@ class Machine:
         if is_asked or not self._rests[server.key].holds_back(time.monotonic()):
             started = time.monotonic()
             with failing_open(f"no list of loaded models from {server.key}", remedy=CHECKED_BY_THE_STATUS):
-                residents = await self.residents(server, asker, is_awaited)
+                try:
+                    residents = await self.residents(server, asker, is_awaited)
+                except UpstreamError as error:
+                    # One that is only slow to answer still has its models.
+                    if error.failure.unreachable:
+                        server.journal.note_whether_up(False)
+                    raise
+                server.journal.note_whether_up(True)
                 self._rests.pop(server.key, None)
                 return residents
             if time.monotonic() - started >= QUICK_SECONDS:

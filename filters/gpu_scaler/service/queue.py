@@ -72,6 +72,12 @@ class Place:
         self._queue, self._line, self.turn = queue, queue.line, turn
         self._is_let_in, self._is_turned_away = asyncio.Event(), False
         self._limit: asyncio.Timeout | None = None
+        # What it has been put off for, such as a game.
+        self.put_off_for = ""
+
+    @property
+    def awaited(self) -> str:
+        return self.put_off_for or ("another model's replies" if self.turn.lane.rivals else "the replies before it")
 
     def let_in(self, is_turned_away: bool = False) -> None:
         self._is_turned_away |= is_turned_away

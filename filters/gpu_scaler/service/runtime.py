@@ -84,7 +84,8 @@ class Runtime:
         # By tenant. A title and its chat must not both make room for one model.
         self.turns_beginning: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.watcher = Watcher(self._deployment if host else None, self._bring_back)
-        self._shared = Shared(self.store, Pins(), self.watcher.watch)
+        self.pins = Pins()
+        self._shared = Shared(self.store, self.pins, self.watcher.watch)
         self._known: dict[str, tuple[Catalog, Journal]] = {}
         self._identities: dict[str, Identity] = defaultdict(Identity)
         self._tenants = Tenants(self._find_tenants)
@@ -115,7 +116,7 @@ class Runtime:
             self._known[key] = Catalog(), Journal(key, self.store, self._metrics)
         client = OllamaClient(self.http, url.rstrip("/"), headers, self._load_seconds, self._identities[key])
         server = Server(key, client, *self._known[key], self._machines[name], source.vram_bytes or typed.vram_bytes)
-        server.journal.take_snapshot = partial(self._snapshot, valves, server)
+        server.journal.take_snapshot = partial(self.snapshot, valves, server)
         return server
 
     async def _find_tenants(self, valves: AdminValves) -> Sequence[Tenant]:
@@ -125,7 +126,7 @@ class Runtime:
         names = self.games.names_by_process if self.games else {}
         return await self._local_sensor.programs(names) if machine.source.sensor == LOCAL else {}
 
-    async def _snapshot(self, valves: AdminValves, server: Server, observation: Observation) -> Snapshot | None:
+    async def snapshot(self, valves: AdminValves, server: Server, observation: Observation) -> Snapshot | None:
         machine, executor = server.machine, Executor.for_the_cards("", valves, server)
         programs = await self.programs_on(machine)
         generators = [tenant for tenant in await server.tenants(valves) if isinstance(tenant, ImageGenerator)]

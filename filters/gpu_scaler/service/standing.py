@@ -30,14 +30,13 @@ class Standing:
         self._executor, request = executor, executor.request
         self.place = executor.machine.queue.join(request.id, caller, (request.server, request.model))
         self._turn, self._busy_since = self.place.turn, 0.0
-        self._awaited = self._told = ""
+        self._told = ""
         self._yields, self._is_moving = 0, False
         self._watching: asyncio.Task[None] | None = None
 
     async def _tell(self) -> None:
-        lane, tell = self._turn.lane, self._executor.tell
-        others = "another model's replies" if lane.rivals else "the replies before it"
-        if tell and (line := f"The reply waits for {self._awaited or others}") != self._told:
+        tell = self._executor.tell
+        if tell and (line := f"The reply waits for {self.place.awaited}") != self._told:
             self._told = line
             await tell(line)
 
@@ -107,7 +106,7 @@ class Standing:
 
     async def note_placement(self, reply_limit: int, note_load: Callable[[], Awaitable[None]]) -> None:
         """`reply_limit` is 0 unless the reply is likely to reach it."""
-        executor, turn, self._awaited = self._executor, self._turn, ""
+        executor, turn, self.place.put_off_for = self._executor, self._turn, ""
         turn.prompt_tokens, turn.expected_lines = executor.request.prompt_tokens, reply_limit
         turn.silent_seconds = reply_limit * _SLOWEST_TOKEN_SECONDS or _LONGEST_SILENCE_SECONDS
         if placement := executor.placement:
@@ -141,7 +140,7 @@ class Standing:
             return False
         executor, has_yielded = self._executor, self._turn.yields > self._yields
         self._yields = self._turn.yields
-        self._awaited = failure.text if failure.symptom is Symptom.DEFERRED else ""
+        self.place.put_off_for = failure.text if failure.symptom is Symptom.DEFERRED else ""
         await executor.play(Released(executor.request))
         self.place.step_back(_REST_SECONDS[failure.symptom])
         if failure.symptom is Symptom.DEFERRED:

@@ -9,12 +9,11 @@ from gpu_scaler.faults import present_faults
 from gpu_scaler.page.report import Problem, Report, ServerReport
 from gpu_scaler.page.text import ago
 from gpu_scaler.service.controller import controller_of
-from gpu_scaler.service.findings import about_a_tenant, valve_problems, what_is_switched_off
+from gpu_scaler.service.findings import about_a_tenant, valve_problems, way_past_serve, what_is_switched_off
 from gpu_scaler.service.machine import Server
 from gpu_scaler.service.protocol import MOST_DETAILS, ReportWanted
 from gpu_scaler.store import Store
 
-_SETTINGS_OF_SERVE = "the function's valves, or else in serve.toml"
 # Each server's part has at least this many snapshots.
 _LEAST_DETAILS = 12
 
@@ -41,15 +40,15 @@ async def full_report(
     await asyncio.gather(*(controller.take_valves() for controller in controllers))
     parts = await asyncio.gather(*(controller.report(wanted) for controller in controllers))
     reports = [report for part in parts for report in part.servers]
-    settings = _SETTINGS_OF_SERVE if is_serve else Report.settings
+    about_servers = [way_past_serve(part.servers[0], reports) or part.weaknesses for part in parts]
     tenants = await servers[0].machine.tenants.everywhere(valves) if servers and len(shown) == len(servers) else []
     about_tenants = await asyncio.gather(*(about_a_tenant(tenant, reports) for tenant in tenants))
     mistakes, faults, now = await valve_problems(valves, servers), present_faults(started_at), time.time()
     findings = [
         *([] if servers else [Problem("No Ollama is connected", "Add one in Admin Settings > Connections.", True)]),
-        *what_is_switched_off(valves, settings),
-        *(problem for found in (*(part.weaknesses for part in parts), *about_tenants) for problem in found),
+        *what_is_switched_off(valves),
+        *(problem for found in (*about_servers, *about_tenants) for problem in found),
         *(Problem(f"A fault, {ago(now - each.at)}: {each.text}", each.remedy) for each in faults if each.remedy),
     ]
     every_fault = [*((each.at, each.text) for each in faults), *(fault for part in parts for fault in part.faults)]
-    return Report(now, started_at - seconds, reports, store.backend.name, mistakes, findings, every_fault, settings)
+    return Report(now, started_at - seconds, reports, store.backend.name, mistakes, findings, every_fault)

@@ -86,7 +86,7 @@ def chosen_cards(cards: list[Card], names: Sequence[str] = ()) -> list[Card]:
     if len(named) > 1 and not whole:
         raise SensorError(
             f"Ollama can use only one of the MIG instances {', '.join(card.index for card in named)}; "
-            f"name it in the GPU sources valve, like 'cards {named[0].index}'"
+            f"name it in the valve 'GPU sources', like 'cards {named[0].index}'"
         )
     return whole or named
 

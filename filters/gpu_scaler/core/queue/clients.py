@@ -22,6 +22,8 @@ class Caller:
     is_known: bool = False
     # By a header or a setting, which nothing else overrules.
     is_stated: bool = False
+    # What the page of `serve` calls it.
+    label: str = ""
 
     def stated(self, priority: Priority | None) -> "Caller":
         """A title stays behind its chat."""

@@ -165,6 +165,11 @@ class LenientValves(BaseModel):
     def title_of(cls, name: str) -> str:
         return str(cls.model_fields[name].title).removeprefix(ADVANCED)
 
+    @classmethod
+    def in_words(cls, name: str) -> str:
+        """Every message names a valve in this way, so that `serve` can put its own setting there."""
+        return f"the valve '{cls.title_of(name)}'"
+
     @property
     def mistakes(self) -> list[str]:
         return [

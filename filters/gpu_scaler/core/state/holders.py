@@ -39,7 +39,9 @@ def _as_the_driver_counts(
 ) -> tuple[dict[str, int], dict[str, int]]:
     """The models get what Ollama's processes hold. Far more than they explain is a router's, or a load's on its way."""
     runners = {name: size for name, size in programs.items() if _OLLAMAS_PROGRAMS.match(name)}
-    others = {name: size for name, size in programs.items() if name not in runners and size >= _LEAST_NAMED_BYTES}
+    # A process that has just crashed still holds memory, and no longer has a name.
+    named = {name: size for name, size in programs.items() if name.strip() and size >= _LEAST_NAMED_BYTES}
+    others = {name: size for name, size in named.items() if name not in runners}
     held_bytes, explained_bytes = sum(runners.values()), sum(models.values())
     if held_bytes > explained_bytes + DRIVER_CONTEXT_BYTES * len(models):
         return dict(models), others | {max(runners, key=runners.__getitem__): held_bytes - explained_bytes}

@@ -13,6 +13,8 @@ OF_A_REQUEST = (HoldKind.USE, *LOADING)
 OF_A_PROGRAM = (HoldKind.ORDER, HoldKind.JOB)
 # The owner of an admin's release. It alone has an end that is known, since other orders are renewed.
 BY_HAND = "release"
+# What memory is set aside for under a release.
+AN_ADMIN = "an admin"
 _MOST_LAPSED = 16
 # The workers' clocks may differ by this much.
 _CLOCK_SLACK_SECONDS = 2

@@ -203,11 +203,14 @@ class AttemptFailed:
     is_a_first_crash: bool = False
     # `serve` has given up, and the function that sent the request may turn to another server.
     is_handed_back: bool = False
+    # A title fails with its chat, and nobody misses it.
+    is_a_task: bool = False
     audience = Audience.NOBODY
 
     def __str__(self) -> str:
         outcome = "retried" if self.is_retried else "left to any other server" if self.is_handed_back else "lost"
-        return f"A request failed ({self.kind.replace('_', ' ')}), and was {outcome}"
+        what = "background task" if self.is_a_task else "request"
+        return f"A {what} failed ({self.kind.replace('_', ' ')}), and was {outcome}"
 
 
 @dataclass(frozen=True)

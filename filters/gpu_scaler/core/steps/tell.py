@@ -8,7 +8,7 @@ from gpu_scaler.core.memory.cards import Memory
 from gpu_scaler.core.memory.context import ladder, rung_for
 from gpu_scaler.core.memory.model import Sizing
 from gpu_scaler.core.planner.advice import slowness_of, smaller_settings, state_in_words
-from gpu_scaler.core.state.ledger import Note, Placement
+from gpu_scaler.core.state.ledger import Cause, Note, Placement
 from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.state.view import ModelView
 from gpu_scaler.core.steps.events import Explained, Outcome, Truncated
@@ -24,7 +24,9 @@ def _is_owed_to_the_log(placement: Placement, slowness: str) -> bool:
 
 
 def _is_owed_to_the_user(placement: Placement, slowness: str, told: str | None) -> bool:
-    return told is not None and (told != slowness or not placement.announced)
+    """That a model has its layers back is no news to a chat that was never slow."""
+    is_news = not placement.announced and (bool(slowness) or placement.cause is not Cause.RAISE)
+    return told is not None and (told != slowness or is_news)
 
 
 def needs_explaining(placement: Placement, ceiling: int | None, told: str | None) -> bool:
