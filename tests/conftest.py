@@ -1,4 +1,5 @@
 import shutil
+import zlib
 from contextlib import AsyncExitStack
 
 import pytest
@@ -13,6 +14,7 @@ from rig.redis import Redis
 from rig.scripted import LATER, Exporter, ScriptedOllama
 from rig.service import DESKTOP, service_for
 
+SLOW_SHARES = 30
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -20,6 +22,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--all-versions", action="store_true", help="also run older versions of Open WebUI and Ollama")
     parser.addoption("--slow", action="store_true", help="also run the slow variants of what is tested anyway")
+    parser.addoption("--slow-share", type=int, metavar="N", help=f"also run one of {SLOW_SHARES} shares of those")
     parser.addoption("--wine", action="store_true", help="also run the command and serve on Windows Python, under Wine")
     parser.addoption("--real-only", action="store_true", help="leave out the tests in which Ollama is a scripted one")
 
@@ -30,8 +33,13 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         item.add_marker(pytest.mark.xdist_group("stack" if "webui_server" in item.fixturenames else "rest"))
 
+    def is_in_the_share(item):
+        share = config.getoption("--slow-share")
+        return share is not None and (zlib.crc32(item.name.encode()) - share) % SLOW_SHARES == 0
+
     def is_left_out(item):
-        needs_a_flag = any(item.get_closest_marker(f) and not config.getoption(f"--{f}") for f in ("slow", "wine"))
+        wanted = {"slow": config.getoption("--slow") or is_in_the_share(item), "wine": config.getoption("--wine")}
+        needs_a_flag = any(item.get_closest_marker(name) and not is_wanted for name, is_wanted in wanted.items())
         return needs_a_flag or (config.getoption("--real-only") and "scripted" in item.fixturenames)
 
     config.hook.pytest_deselected(items=list(filter(is_left_out, items)))

@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from rig import install
@@ -107,12 +108,44 @@ def show_serve(folder, ollama):
         ollama.unload()
         print("9. The card is free again, and the client asks once more.", flush=True)
         ask_directly()
-        print("10. A game starts from a Steam library, unannounced. Three seconds later it takes 2.8 GiB at once.")
+        show_turns(serve, ollama)
+
+
+def show_turns(serve, ollama):
+    def ask(client, tokens):
+        body = {"model": "smol", "messages": [{"role": "user", "content": "Tell me a long story about a hare."}]}
+        body["options"] = {"num_predict": tokens, "temperature": 0}
+        with serve.http.stream("POST", "/api/chat", json=body, headers={"User-Agent": client}) as response:
+            for line in response.iter_lines():
+                heard.append(said := json.loads(line))
+        if not said.get("done"):
+            sys.exit(f"The reply was lost: {said}")
+
+    heard = []
+    with ThreadPoolExecutor(12) as threads:
+        print(f"10. A tagger sends 12 requests, and then a person asks. The page is {serve.url}/gpu-scaler", flush=True)
+        batch = [threads.submit(ask, "tagger", 24) for _ in range(12)]
+        wait_for(lambda: any(each.done() for each in batch))
+        ask("voice", 8)
+        if (left := sum(not each.done() for each in batch)) < 6:
+            sys.exit("The person waited behind the batch.")
+        print(f"   The person has their answer, with {left} of the tagger's requests still to come.\n", flush=True)
+        for each in batch:
+            each.result()
+
+        print("11. A game starts from a Steam library in mid-reply, and takes 2.8 GiB at once.", flush=True)
+        heard.clear()
+        crashes, reply = ollama.crashes, threads.submit(ask, "writer", 200)
+        wait_for(lambda: heard)
         with playing(serve.folder / STEAM / "Fox Hunt/foxhunt", ollama.card) as game:
-            time.sleep(3)
-            if not game.hold(2867 * MIB):
-                sys.exit("The game was refused memory.")
-            print(f"   It has all of that, and Ollama holds {ollama.card.held // MIB} MiB.\n", flush=True)
+            wait_for(lambda: game.hold(2867 * MIB), 10, "the game's memory")
+            if reply.done():
+                sys.exit("The game waited for the reply.")
+            print(f"   The reply has yielded after {len(heard)} tokens, and the game has its memory.", flush=True)
+            reply.result()
+        words = "".join(said["message"]["content"] for said in heard).split()
+        print(f"   It went on beside the game to {len(heard) - 1} tokens, with {ollama.crashes - crashes} crashes:")
+        print(f"   ... {' '.join(words[-20:])}\n", flush=True)
 
 
 def main():

@@ -69,7 +69,7 @@ def test_it_follows_a_batch_an_image_and_a_game(tab, scripted, pool, tmp_path):
         expect(tab.locator("#cards")).to_contain_text("4.0 GiB of 4.0 GiB free")
         batch = [pool.submit(ask, serve, "Tagger/1.0", 80) for _ in range(6)]
         expect(tab.locator("#answered")).to_contain_text(f"tagger (background): 1 request to {MODEL}")
-        expect(tab.locator("#waiting")).to_contain_text(re.compile(r"\d requests .* waits for the replies before it"))
+        expect(tab.locator("#waiting")).to_contain_text(re.compile(r"\d requests .* waiting for the replies before it"))
         expect(tab.locator("#cards")).to_contain_text(MODEL)
         picture(tab, "live-batch", full_page=True)
         assert all(each.result() for each in batch)

@@ -311,7 +311,7 @@ def test_the_manual_names_all_that_is_wrapped_whatever_the_valve_says(webui, scr
     finally:
         webui.call("/api/v1/functions/id/wrapped/delete", method="DELETE")
     assert len(names) == 5 and "wraps five private functions" in (ROOT / "README.md").read_text()
-    assert [name for name in names if name not in (ROOT / "docs/architecture.md").read_text()] == []
+    assert [name for name in names if name not in (ROOT / "filters/README.md").read_text()] == []
     scripted.faults, scripted.chats = [Fault()], []
     assert not webui.http.post("/ollama/api/chat", json={"model": MODEL, "messages": MESSAGES}).is_success
     assert scripted.chats == [{"model": MODEL, "messages": MESSAGES, "stream": True}]

@@ -127,18 +127,23 @@ def _spans_of(report: Report) -> dict[str, float]:
     return spans
 
 
-def _server_part(server: ServerReport, spans: dict[str, float], now: float, detail: _Detail) -> str:
+def _as_it_is(server: ServerReport, now: float) -> str:
     title = f"Ollama {server.version} at {server.url}" if server.version else server.url
     lines = [model_line(model) for model in server.models] or [server.error or "No model is loaded"]
     lines += [promise_line(promise, now) for promise in server.promises]
-    parts, colours = [f"<h2>{escape(title)}</h2>", *(f"<p>{escape(line)}</p>" for line in lines)], Colours()
+    return f"<h2>{escape(title)}</h2>" + "".join(f"<p>{escape(line)}</p>" for line in lines)
+
+
+def _as_it_was(server: ServerReport, spans: dict[str, float], now: float, detail: _Detail, colours: Colours) -> str:
+    parts = []
     for name, start in spans.items() if detail.columns else ():
         picture = draw_stretch(server, Stretch(start, now, detail.columns), colours)
         parts.append(f'<div class="span {name}">{picture}</div>' if len(spans) > 1 else picture)
     return "".join([*parts, _speeds(server.rates, detail.rows), _events(server.entries, detail.rows)])
 
 
-def history_part(report: Report, detail: _Detail = _DETAILS[0]) -> str:
+def history_part(report: Report, colours: Colours, detail: _Detail = _DETAILS[0], is_alone: bool = False) -> str:
+    """`is_alone` if nothing else on the page says what is there now."""
     spans = dict(list(_spans_of(report).items())[-detail.spans :])
     chosen = "Day" if "Day" in spans else next(iter(spans))
     switches = [
@@ -146,7 +151,10 @@ def history_part(report: Report, detail: _Detail = _DETAILS[0]) -> str:
         f'<label for="{name}">{name}</label>'
         for name in (spans if detail.columns and len(spans) > 1 else ())
     ]
-    parts = [_server_part(server, spans, report.at, detail) for server in report.servers]
+    parts = [
+        (_as_it_is(server, report.at) if is_alone else "") + _as_it_was(server, spans, report.at, detail, colours)
+        for server in report.servers
+    ]
     if len(parts) > 1 and detail != _DETAILS[0]:
         parts.append("<h3>For one server in full detail, send gpu-scaler status --on and its name.</h3>")
     return "".join([*_answers(report), *switches, *parts])
@@ -157,7 +165,7 @@ def _page(report: Report, detail: _Detail) -> str:
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}"><title>GPU Scaler</title>'
-        f"<style>{STYLE}</style></head><body>{history_part(report, detail)}"
+        f"<style>{STYLE}</style></head><body>{history_part(report, Colours(), detail, is_alone=True)}"
         f"<script>{TIMES_SCRIPT}{_FRAME_SCRIPT}</script></body></html>"
     )
 

@@ -133,7 +133,8 @@ class Control:
         return station.as_it_tells(report, is_for_open_webui=bool(known_as))
 
     async def _history_part(self) -> str:
-        return await asyncio.to_thread(history_part, await self._full_report(WEEK_SECONDS, PAGE_DETAILS))
+        report = await self._full_report(WEEK_SECONDS, PAGE_DETAILS)
+        return await asyncio.to_thread(history_part, report, self._colours)
 
     async def _page(self, _: web.Request) -> web.Response:
         history, present = await self._history_part(), await self._lookout.present(wakes_the_cards=True)

@@ -79,7 +79,7 @@ def _work(title: str, groups: Sequence[Work], if_empty: str) -> str:
     rows = []
     for work in groups[:_MOST_ROWS]:
         count = f"{work.requests} requests" if work.requests > 1 else "1 request"
-        kind, why = "a person" if work.is_a_persons else "background", work.awaited and f", waits for {work.awaited}"
+        kind, why = "a person" if work.is_a_persons else "background", work.awaited and f", waiting for {work.awaited}"
         rows.append(_row(work.client, f"({kind}): {count} to {work.model}{why}, {work.seconds:.0f} s"))
     more = sum(work.requests for work in groups[_MOST_ROWS:])
     return _list(title, [*rows, _row("", f"and {more} more")] if more else rows, if_empty)
