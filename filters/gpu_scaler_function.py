@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.3.0+8398bd5
+version: 0.3.0+d2df063
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -15547,7 +15547,10 @@ class Place:
 
     @property
     def awaited(self) -> str:
-        return self.put_off_for or ("another model's replies" if self.turn.lane.rivals else "the replies before it")
+        lane = self.turn.lane
+        if self.put_off_for or lane.rivals:
+            return self.put_off_for or "another model's replies"
+        return "the replies before it" if lane.turns else "another model to load"
 
     def let_in(self, is_turned_away: bool = False) -> None:
         self._is_turned_away |= is_turned_away
@@ -18243,7 +18246,8 @@ def for_this_request(
 SOURCES["gpu_scaler.service.protocol"] = r'''
 """What the function and `gpu-scaler serve` say to each other. The two may be of different releases.
 
-Within one version, a field may only be added, and with a default. That also holds for the values that these carry.
+Within one version, only a field with a default may be added, or dropped if the other side never acts on it. That also
+holds for the values that these carry.
 """
 
 from collections.abc import Mapping
@@ -19744,7 +19748,8 @@ class Standing:
             return False
         executor, has_yielded = self._executor, self._turn.yields > self._yields
         self._yields = self._turn.yields
-        self.place.put_off_for = failure.text if failure.symptom is Symptom.DEFERRED else ""
+        causes = {Symptom.DEFERRED: failure.text, Symptom.BUSY: "a busy Ollama"}
+        self.place.put_off_for = causes.get(failure.symptom, "")
         await executor.play(Released(executor.request))
         self.place.step_back(_REST_SECONDS[failure.symptom])
         if failure.symptom is Symptom.DEFERRED:
@@ -22050,7 +22055,7 @@ def _cause_of(spell: Spell) -> str:
 
 def _spell_line(spell: Spell, where: str, when: Callable[[float], str]) -> str:
     if spell.goes_on or spell.end - spell.start < 1:
-        span = f"{'since' if spell.goes_on else 'for a moment,'} {when(spell.start)}"
+        span = f"{'now, starting' if spell.goes_on else 'for a moment,'} {when(spell.start)}"
     else:
         span = f"for {duration_in_words(spell.end - spell.start)}, starting {when(spell.start)}"
     if spell.least_percent == 100:
@@ -22347,7 +22352,7 @@ def _as_it_was(server: ServerReport, spans: dict[str, float], now: float, detail
     parts = []
     for name, start in spans.items() if detail.columns else ():
         picture = draw_stretch(server, Stretch(start, now, detail.columns), colours)
-        parts.append(f'<div class="span {name}">{picture}</div>' if len(spans) > 1 else picture)
+        parts.append(f'<div class="{"span" if len(spans) > 1 else "only"} {name}">{picture}</div>')
     return "".join([*parts, _speeds(server.rates, detail.rows), _events(server.entries, detail.rows)])
 
 
@@ -25671,5 +25676,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+8398bd5")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+d2df063")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

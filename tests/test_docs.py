@@ -27,7 +27,5 @@ def test_every_link_leads_to_a_file_and_a_heading():
         for page in pages
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8"))
     ]
-    assert len(links) > 50
-    assert [
-        (file, anchor) for file, anchor in links if not file.exists() or (anchor and anchor not in anchors(file))
-    ] == []
+    broken = [(file, anchor) for file, anchor in links if not file.exists() or (anchor and anchor not in anchors(file))]
+    assert len(links) > 50 and broken == []

@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 from importlib.metadata import version
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
@@ -10,6 +11,7 @@ from typer.testing import CliRunner
 from gpu_scaler.cli import checks, machine
 from gpu_scaler.cli.app import app
 from gpu_scaler.cli.webui import FUNCTION_FILE
+from gpu_scaler.sensors.ram import AppleSensor
 from rig import hollow
 from rig.card import GIB, MIB
 from rig.scripted import MODEL, ScriptedOllama
@@ -56,10 +58,10 @@ def test_a_name_is_asked_of_ollama_whose_version_picks_the_engine():
 
 @pytest.mark.parametrize(("system", "layers", "words"), [("Linux", 0, "CPU alone"), ("Darwin", 33, "Unified memory")])
 def test_no_card_is_an_answer(saved, monkeypatch, system, layers, words):
-    monkeypatch.setattr(machine.LocalSensor, "read", lambda self: [])
+    monkeypatch.setattr(machine.LocalSensor, "read", lambda self: AppleSensor().read())
     monkeypatch.setattr("platform.system", lambda: system)
     monkeypatch.setattr("platform.machine", lambda: "arm64")
-    monkeypatch.setattr(machine, "ram_bytes", lambda: 16 * GIB)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=16 * GIB, available=12 * GIB))
     found = json.loads(run("estimate", saved, "--json").output)
     assert found["layers"] == layers and words in found["notes"][0] and found["ram_bytes"]
 

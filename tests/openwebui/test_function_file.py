@@ -42,6 +42,7 @@ def test_it_needs_only_what_open_webui_ships_and_so_never_pip():
     assert roots - sys.stdlib_module_names - optional == {
         "aiohttp",
         "httpx",
+        "psutil",
         "pydantic",
         "pydantic_core",
         "open_webui",

@@ -10,7 +10,8 @@ from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.holds import OF_A_PROGRAM, OF_A_REQUEST, holds_of
 from gpu_scaler.core.steps.commands import answer_in_words, parse_order
 from gpu_scaler.ollama.routes import CHAT
-from gpu_scaler.page.text import report_lines
+from gpu_scaler.page.report import Report
+from gpu_scaler.page.text import report_text
 from gpu_scaler.service.orders import obey
 from gpu_scaler.service.placer import Origin
 from gpu_scaler.service.reply import Reply
@@ -118,7 +119,7 @@ class Service:
         return _worker(self.runtime.store.backend, self.url, self.valves)
 
     async def report(self):
-        return "\n".join(report_lines(await report_on(self.server, self.valves), 0))
+        return report_text(Report(0, 0, [await report_on(self.server, self.valves)], ""), with_history=False)
 
 
 @asynccontextmanager

@@ -85,7 +85,7 @@ def test_flags_overrule_the_environment_and_that_the_file(home, monkeypatch):
     ("written", "cause"),
     [
         ("cooldown = 5", "no setting 'cooldown'; write cooldown_seconds"),
-        ("max_retries = 99", "the setting 'Retries': '99' should be less than or equal to 10$"),
+        ("max_retries = 99", "the setting max_retries: '99' should be less than or equal to 10$"),
         ("max_retries = ", "cannot read .*Invalid value"),
         ('listen = "a:b"', "cannot listen on"),
         ('tenants = "blender = localhost:1"', "'blender' is none of .*comfyui"),
@@ -177,5 +177,8 @@ for sensor in NvidiaSensor(), NvidiaSensor(PyNvml):
 def test_nvidias_binding_reads_what_the_built_in_one_does(real_stack, tmp_path, state):
     Card(tmp_path, 8 * GIB).set(**state)
     env = os.environ | {"LD_LIBRARY_PATH": str(install.nvml()), "VGPU_DIR": str(tmp_path)}
-    own, nvidias = subprocess.check_output([sys.executable, "-c", READ], env=env, text=True).splitlines()
-    assert own == nvidias and ("total_bytes" in own) != ("refusal" in state)
+    printed = subprocess.check_output([sys.executable, "-c", READ], env=env, text=True)
+    # A card that has no memory of its own is read as the RAM, which moves in between.
+    own, nvidias = re.sub(r"free_bytes=\d+(?=.*is_the_ram=True)", "", printed).splitlines()
+    assert own == nvidias
+    assert ("total_bytes" in own) != (state.get("refusal") == 15)

@@ -215,7 +215,7 @@ async def test_ten_servers_weeks_are_counted_whole_and_fit_into_a_chat(tmp_path)
             report = await full_report(servers, service.valves, service.runtime.store, WEEK_SECONDS, PAGE_DETAILS)
     html, hours = status_page(report), HOURS_KEPT - 1
     assert len(json.dumps([html, report_text(report, with_history=True)])) < 100_000
-    assert re.findall(r'"span Week".*?crashed requests: (\d+)', html) == [str(hours * 3)] * 10
+    assert re.findall(r' Week">.*?crashed requests: (\d+)', html) == [str(hours * 3)] * 10
     assert sum(len(server.snapshots) + len(server.entries) for server in report.servers) <= 2 * PAGE_DETAILS
 
 
@@ -230,7 +230,7 @@ def test_thinning_keeps_the_peak_and_the_times_of_a_slow_spell():
     server = digest.fill_in(ServerReport("here"))
     assert len(server.snapshots) <= 30 and max(each.cards[0].models_mib["m"] for each in server.snapshots) == 7000
     assert headlines(Report(now, 0, [server], ""), lambda at: time.strftime("%H:%M", time.gmtime(at))) == [
-        "Slow from 20:10 to 22:40: Fox Hunt held 8.0 GiB, and m was down to 25% on the GPU."
+        "Slow for 150 min, starting 20:10: Fox Hunt held 8.0 GiB, and m was down to 25% on the GPU."
     ]
 
 

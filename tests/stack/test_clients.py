@@ -89,8 +89,9 @@ def test_each_model_of_a_multi_model_chat_recovers_in_its_own_message(scripted, 
     ollama.card.set(total=8192 * MIB)
     scripted.faults = [Fault(tokens=7), Fault()]
     real, counter = (reply.wait() for reply in page.chat(SMOL, MODEL, max_tokens=42).send(ASK))
-    assert real.whole and not real.statuses
-    assert counter.text == ANSWER and len(counter.statuses) == 1
+    waiting = "The reply waits for another model to load"
+    assert real.whole and set(real.statuses) <= {waiting}
+    assert counter.text == ANSWER and len([line for line in counter.statuses if line != waiting]) == 1
 
 
 @pytest.mark.parametrize("faults", [[Fault(tokens=7)], [None, Fault(tokens=3)]], ids=["after the call", "next round"])

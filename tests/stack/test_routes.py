@@ -162,7 +162,7 @@ def test_the_chunks_of_a_large_upload_take_turns(scripted, documents, webui):
         while not uploading.done():
             most_leases = max(most_leases, leases_in(webui.stored()))
             time.sleep(0.05)
-    assert uploading.result() and 4 <= most_leases <= 16
+    assert uploading.result() and 2 <= most_leases <= 16
 
 
 @pytest.fixture

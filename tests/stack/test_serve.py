@@ -299,7 +299,7 @@ def test_orders_the_report_and_the_valves_reach_it_until_the_function_is_off(def
     serve.restart()
     assert not any(b"secret" in file.read_bytes() for file in (serve.folder / ".local").rglob("*.sqlite3*"))
     webui.set_valves(observe_only=True)
-    wait_for(lambda: "Observe only is on" in serve.run("release").stderr, 20)
+    wait_for(lambda: "the valve 'Observe only' is on" in serve.run("release").stderr, 20)
     webui.toggle()
     wait_for(lambda: serve.run("release").returncode == 0, 20)
 

@@ -140,7 +140,7 @@ def test_after_an_evening_the_page_agrees_with_the_cards_ledger_and_ollamas_log(
     )
     assert sum(map(int, re.findall(r"<td>(\d+)</td></tr>", shown))) == len(replies)
     # The game lasts a second or two after the chat, which is one snapshot or more.
-    answer = r'<body><p class="answer">Slow (from|for a moment,) <time.*</time>: other programs held 2.8 GiB'
+    answer = r'<body><p class="answer">Slow for [^<]+ <time.*</time>: other programs held 2.8 GiB'
     assert re.search(answer, shown), status()["spells"]
     assert "GPU memory is set aside for an admin, for another 90 min" in shown and "ended in an error" not in shown
     page.chat(model).ask("gpu-scaler resume")

@@ -64,7 +64,7 @@ def test_failures_for_the_page_and_the_api(scripted, page, webui):
     scripted.faults = [Fault(tokens=7), *[Fault()] * 9]
     reply = page.chat(MODEL).ask("count 1000 1020")
     assert (reply.saved["error"]["content"], text_of(reply.saved)) == (OUT_OF_MEMORY, "1000 1001 1002")
-    assert "Recent decisions" in page.chat(MODEL).ask("gpu-scaler status").text
+    assert "History" in page.chat(MODEL).ask("gpu-scaler status --since 1h").text
 
 
 def test_the_hooks_alone(scripted, page, webui):

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import cycle
@@ -97,7 +98,9 @@ def test_ten_failures_at_once_are_one_step(cluster, ollama):
     os.kill(runner, signal.SIGSTOP)
     with ThreadPoolExecutor(10) as pool:
         replies = pool.map(cluster.ask, range(10))
-        wait_for(lambda: cluster.leases() == 10)
+        # A worker sends one for the slot and a spare, and the others stand in its queue.
+        wait_for(lambda: cluster.leases() >= 2)
+        time.sleep(1)
         ollama.card.set(scratch=32 * MIB)
         ollama.card.fill()
         os.kill(runner, signal.SIGCONT)

@@ -138,7 +138,7 @@ def _as_it_was(server: ServerReport, spans: dict[str, float], now: float, detail
     parts = []
     for name, start in spans.items() if detail.columns else ():
         picture = draw_stretch(server, Stretch(start, now, detail.columns), colours)
-        parts.append(f'<div class="span {name}">{picture}</div>' if len(spans) > 1 else picture)
+        parts.append(f'<div class="{"span" if len(spans) > 1 else "only"} {name}">{picture}</div>')
     return "".join([*parts, _speeds(server.rates, detail.rows), _events(server.entries, detail.rows)])
 
 

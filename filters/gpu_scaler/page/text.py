@@ -59,7 +59,7 @@ def _cause_of(spell: Spell) -> str:
 
 def _spell_line(spell: Spell, where: str, when: Callable[[float], str]) -> str:
     if spell.goes_on or spell.end - spell.start < 1:
-        span = f"{'since' if spell.goes_on else 'for a moment,'} {when(spell.start)}"
+        span = f"{'now, starting' if spell.goes_on else 'for a moment,'} {when(spell.start)}"
     else:
         span = f"for {duration_in_words(spell.end - spell.start)}, starting {when(spell.start)}"
     if spell.least_percent == 100:

@@ -1,6 +1,7 @@
 """What the function and `gpu-scaler serve` say to each other. The two may be of different releases.
 
-Within one version, a field may only be added, and with a default. That also holds for the values that these carry.
+Within one version, only a field with a default may be added, or dropped if the other side never acts on it. That also
+holds for the values that these carry.
 """
 
 from collections.abc import Mapping

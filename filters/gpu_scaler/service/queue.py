@@ -77,7 +77,10 @@ class Place:
 
     @property
     def awaited(self) -> str:
-        return self.put_off_for or ("another model's replies" if self.turn.lane.rivals else "the replies before it")
+        lane = self.turn.lane
+        if self.put_off_for or lane.rivals:
+            return self.put_off_for or "another model's replies"
+        return "the replies before it" if lane.turns else "another model to load"
 
     def let_in(self, is_turned_away: bool = False) -> None:
         self._is_turned_away |= is_turned_away

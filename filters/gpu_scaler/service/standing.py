@@ -140,7 +140,8 @@ class Standing:
             return False
         executor, has_yielded = self._executor, self._turn.yields > self._yields
         self._yields = self._turn.yields
-        self.place.put_off_for = failure.text if failure.symptom is Symptom.DEFERRED else ""
+        causes = {Symptom.DEFERRED: failure.text, Symptom.BUSY: "a busy Ollama"}
+        self.place.put_off_for = causes.get(failure.symptom, "")
         await executor.play(Released(executor.request))
         self.place.step_back(_REST_SECONDS[failure.symptom])
         if failure.symptom is Symptom.DEFERRED:
