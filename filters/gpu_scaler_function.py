@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.3.0+d2df063
+version: 0.3.0+d5cfcac
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -8001,7 +8001,9 @@ def _keeps_under_the_limit(situation: Situation, plan: Plan) -> bool:
         return True
     if situation.lacks_ram or not _may_use_the_tolerance(situation, plan):
         return not sizing.excess_bytes(plan.layers, plan.num_gpu, memory, situation.limit_percent)
-    is_hopeful = tolerated >= 100 and not (plan.way is Way.COUNT and _has_failed_before(situation, plan))
+    # Where a card spills, no retry corrects a hope that was too bold.
+    may_hope = tolerated >= 100 and memory.fails_when_full
+    is_hopeful = may_hope and not (plan.way is Way.COUNT and _has_failed_before(situation, plan))
     fits = not sizing.excess_bytes(plan.layers, plan.num_gpu, memory, tolerated, is_hopeful)
     return fits or (plan.way is Way.COUNT and is_hopeful and _is_worth_a_try(situation, plan))
 
@@ -8015,8 +8017,7 @@ def _is_worth_a_try(situation: Situation, plan: Plan) -> bool:
     sizing, memory = plan.sizing, plan.memory
     assert sizing and memory
     least_need_bytes = sizing.pricing.estimate(plan.layers).gpu_bytes * (100 - _DOUBT_PERCENT) // 100
-    may_fit = not sizing.measured and least_need_bytes <= sum(memory.unclaimed_bytes)
-    return may_fit and memory.fails_when_full
+    return not sizing.measured and least_need_bytes <= sum(memory.unclaimed_bytes)
 
 
 # What the card and Ollama can bear
@@ -15204,6 +15205,10 @@ class Line:
     def send(self, turn: Turn, now: float) -> None:
         if turn.stage is Stage.PLANNED:
             turn.stage, turn.planned_seconds = Stage.SENT, turn.planned_seconds + now - turn.admitted_at
+            if not any(each.stage is Stage.SENT for each in turn.lane.turns if each is not turn):
+                # Ollama loads for the first that reaches it, whichever of them was planned first.
+                for loader in [each for each in turn.lane.turns if each.is_loading]:
+                    loader.is_loading, turn.is_loading, turn.loads_blindly = False, True, loader.loads_blindly
             # Ollama has them in the order in which they are sent.
             turn.lane.turns.remove(turn)
             turn.lane.turns.append(turn)
@@ -25676,5 +25681,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+d2df063")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+d5cfcac")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

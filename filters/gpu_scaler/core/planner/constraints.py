@@ -123,7 +123,9 @@ def _keeps_under_the_limit(situation: Situation, plan: Plan) -> bool:
         return True
     if situation.lacks_ram or not _may_use_the_tolerance(situation, plan):
         return not sizing.excess_bytes(plan.layers, plan.num_gpu, memory, situation.limit_percent)
-    is_hopeful = tolerated >= 100 and not (plan.way is Way.COUNT and _has_failed_before(situation, plan))
+    # Where a card spills, no retry corrects a hope that was too bold.
+    may_hope = tolerated >= 100 and memory.fails_when_full
+    is_hopeful = may_hope and not (plan.way is Way.COUNT and _has_failed_before(situation, plan))
     fits = not sizing.excess_bytes(plan.layers, plan.num_gpu, memory, tolerated, is_hopeful)
     return fits or (plan.way is Way.COUNT and is_hopeful and _is_worth_a_try(situation, plan))
 
@@ -137,8 +139,7 @@ def _is_worth_a_try(situation: Situation, plan: Plan) -> bool:
     sizing, memory = plan.sizing, plan.memory
     assert sizing and memory
     least_need_bytes = sizing.pricing.estimate(plan.layers).gpu_bytes * (100 - _DOUBT_PERCENT) // 100
-    may_fit = not sizing.measured and least_need_bytes <= sum(memory.unclaimed_bytes)
-    return may_fit and memory.fails_when_full
+    return not sizing.measured and least_need_bytes <= sum(memory.unclaimed_bytes)
 
 
 # What the card and Ollama can bear

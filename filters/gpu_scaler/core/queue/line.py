@@ -251,6 +251,10 @@ class Line:
     def send(self, turn: Turn, now: float) -> None:
         if turn.stage is Stage.PLANNED:
             turn.stage, turn.planned_seconds = Stage.SENT, turn.planned_seconds + now - turn.admitted_at
+            if not any(each.stage is Stage.SENT for each in turn.lane.turns if each is not turn):
+                # Ollama loads for the first that reaches it, whichever of them was planned first.
+                for loader in [each for each in turn.lane.turns if each.is_loading]:
+                    loader.is_loading, turn.is_loading, turn.loads_blindly = False, True, loader.loads_blindly
             # Ollama has them in the order in which they are sent.
             turn.lane.turns.remove(turn)
             turn.lane.turns.append(turn)
