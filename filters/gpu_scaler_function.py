@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.3.0+d5cfcac
+version: 0.3.0+fe20415
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -18900,7 +18900,7 @@ def way_past_serve(direct: ServerReport, reports: Sequence[ServerReport]) -> lis
             True,
         )
         for serve in reports
-        if serve.behind and direct.sensor != serve.sensor and not direct.behind and _leads_past(direct, serve)
+        if serve.behind and not direct.behind and _leads_past(direct, serve)
     ]
 
 
@@ -25681,5 +25681,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+d5cfcac")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+fe20415")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -192,3 +192,14 @@ def test_a_rule_names_a_client_before_a_model_as_people_type_it():
     assert priority("llama3.2", "paperless-ai/3.0 (Linux)") is priority("other", "10.0.0.7") is Priority.BATCH
     assert priority("other", "10.0.0.70") is None
     assert "write person or background" in AdminValves(priorities="tagger = last").mistakes[0]
+
+
+def test_a_title_that_reaches_ollama_before_the_chat_that_was_planned_first_is_not_hung_up_on():
+    line = Line()
+    chat = line.join("chat", Caller("ann", is_known=True), A, 999)
+    assert line.decide(999, ()).admitted == [chat] and line.may_load(chat, (), (), False, 999)
+    title = line.join("title", Caller("titles", Priority.TASK, is_known=True), A, 1000)
+    assert line.decide(1000, ()).admitted == [title] and line.may_load(title, (), (), False, 1000)
+    line.send(title, 1000)
+    line.send(chat, 1000.2)
+    assert [line.decide(1000 + seconds, ()).recalled for seconds in (1, 2, 3, 4)] == [[]] * 4

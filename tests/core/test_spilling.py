@@ -238,3 +238,11 @@ def test_a_card_overflows_from_a_little_short_of_full():
     card = Card("", "0", "", 12 * GIB, 200 * MIB, spills=True)
     assert card.is_overflowing and not replace(card, free_bytes=300 * MIB).is_overflowing
     assert not replace(card, free_bytes=0, spills=False).is_overflowing
+
+
+@pytest.mark.parametrize("short_mib", [50, 150, 250])
+def test_a_first_load_leaves_room_for_the_drivers_context(short_mib):
+    world = windows()
+    world.other = world.total - world.needs(WHOLE) + short_mib * MIB
+    world.chat()
+    assert world.spare >= 0 and len(world.loads) == 1

@@ -98,7 +98,7 @@ def way_past_serve(direct: ServerReport, reports: Sequence[ServerReport]) -> lis
             True,
         )
         for serve in reports
-        if serve.behind and direct.sensor != serve.sensor and not direct.behind and _leads_past(direct, serve)
+        if serve.behind and not direct.behind and _leads_past(direct, serve)
     ]
 
 
