@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.3.0+fe20415
+version: 0.3.0+4667b71
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -14736,7 +14736,7 @@ def _entry_for(model: str, record: Record, now: float) -> Entry | None:
         case HandedOver():
             entry.kind = HAND_OVER
         case AttemptFailed():
-            entry.kind = CRASH if record.is_a_first_crash else DECISION
+            entry.kind = CRASH if record.is_a_first_crash and not record.is_a_task else DECISION
             entry.is_a_loss = not (record.is_retried or record.is_handed_back or record.is_a_task)
         case JobFailed():
             entry.is_a_loss = True
@@ -16631,7 +16631,9 @@ class Pins:
             history.is_on_its_way = False
         if obstacle:
             history.backoff.strike(time.monotonic(), _TRY_AGAIN_SECONDS)
-            report_fault(subject, obstacle, "Correct the valve 'Pinned models'.")
+            report_fault(
+                subject, obstacle, "Unpin it, in the valve 'Pinned models' or on the page of gpu-scaler serve."
+            )
         elif obstacle is not None:
             history.loaded_at, history.backoff = time.monotonic(), Backoff()
             note_mended(subject)
@@ -17701,6 +17703,11 @@ _OLLAMAS_PROGRAMS = re.compile(r"ollama|llama-server", re.I)
 Programs = Mapping[str, Mapping[str, int]]
 
 
+def _as_text(name: str) -> str:
+    """A program's name may hold bytes that are none."""
+    return name[:_NAME_CHARACTERS].encode(errors="replace").decode()
+
+
 class _Unexplained:
     """What is in use on a card and has no holder yet."""
 
@@ -17714,7 +17721,7 @@ class _Unexplained:
 
     def take_each(self, sizes: Mapping[str, int]) -> dict[str, int]:
         largest = sorted(sizes.items(), key=lambda item: -item[1])[:_MOST_NAMED]
-        return {name[:_NAME_CHARACTERS]: mib for name, size in largest if (mib := self.take(size))}
+        return {_as_text(name): mib for name, size in largest if (mib := self.take(size))}
 
 
 def _as_the_driver_counts(
@@ -22091,7 +22098,7 @@ def headlines(report: Report, when: Callable[[float], str]) -> list[str]:
 def _with_nothing_to_tell(report: Report) -> list[str]:
     if any(server.error for server in report.servers) or not report.servers:
         return []
-    verdict = "Nothing" if report.problems else "All is well: nothing"
+    verdict = "No reply" if report.problems else "All is well: no reply"
     # Open WebUI knows a `serve` by another address than its Ollama's.
     states = {"running" if each.url == each.behind else "in use" for each in report.servers if each.behind}
     serve = "".join(f" gpu-scaler serve is {state}." for state in states)
@@ -25681,5 +25688,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+fe20415")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+4667b71")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

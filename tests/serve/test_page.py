@@ -139,13 +139,20 @@ def test_each_button_has_a_command(serve, scripted):
     assert wait_for(lambda: scripted.runners)
     assert "Unpin it first" in said("unload", MODEL) and "ollama pull other" in said("pin", "other")
     assert (said("unpin", MODEL), said("unload", MODEL)) == (f"{MODEL} is not pinned.", f"{MODEL} was unloaded.")
+    assert "tells Open WebUI's users apart" in said("priority", "Open WebUI", "background")
     assert "No such client" in said("priority", "Tagger", "Background")
     assert "no priority; write" in said("priority", "tagger", "soon")
     assert "none of the games that are running" in said("not-a-game", "Paint Box")
     with playing(serve.folder / STEAM / "Paint Box/paint", scripted.card):
         wait_for(lambda: serve.promises)
+        assert said("pin", MODEL).endswith("It is loaded with the next request, once the GPU is free.")
         assert said("not-a-game", "paint", "box") == "No room is made for Paint Box from now on."
         assert said("not-a-game", "--undo", "paint box") == "paint box is taken for a game again."
+
+
+def test_a_game_whose_name_is_no_text_does_not_stop_it(serve, scripted):
+    with playing(serve.folder / STEAM / "Caf\udce9/game", scripted.card):
+        wait_for(lambda: "Caf?</b> is running" in serve.http.get("/gpu-scaler/now").json()["parts"]["games"])
 
 
 def test_no_other_page_can_press_or_show_it(tab, serve):

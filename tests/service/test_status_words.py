@@ -27,7 +27,7 @@ async def test_through_serve_all_is_well_until_ollama_is_also_connected_directly
     service.valves.gpu_sources = ""
     with Serve(tmp_path / "home", ollama.url, ollama.card) as serve:
         assert headlines(await report_of(service, serve.url), str) == [
-            "All is well: nothing was seen to be slow or lost. gpu-scaler serve is in use."
+            "All is well: no reply was seen to be slow or lost. gpu-scaler serve is in use."
         ]
         (problem,) = (await report_of(service, serve.url, ollama.url)).problems
     assert problem.remedy.startswith(f"Remove the direct connection, http://localhost:{ollama.port},")

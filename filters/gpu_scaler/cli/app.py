@@ -488,9 +488,7 @@ def doctor(
     with _plain_errors():
         deployment = Deployment(url, ollama, gpu_source)
         if load:
-            return print(
-                asyncio.run(check_a_load(deployment.valves, deployment.servers, partial(_confirm_unloading, yes)))
-            )
+            return print(asyncio.run(check_a_load(deployment, partial(_confirm_unloading, yes))))
         found, viewpoint = findings_of_the_status(deployment)
     colours = {"ok": "green", "warning": "yellow", "problem": "red"}
     for finding in (findings := list(dict.fromkeys(deployment.findings + found))):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 from gpu_scaler.addresses import is_on_windows
-from gpu_scaler.cli.checks import Servers
+from gpu_scaler.cli.checks import Deployment
 from gpu_scaler.core.errors import UpstreamError, classify
 from gpu_scaler.core.memory.cards import Card, Memory, Reading
 from gpu_scaler.core.memory.model import Resident, Sizing
@@ -26,6 +26,7 @@ from gpu_scaler.faults import log
 from gpu_scaler.ollama.routes import CHAT, Attempt
 from gpu_scaler.ollama.wire import ModelList, ReplyLine
 from gpu_scaler.page.text import printable
+from gpu_scaler.serve.settings import read_settings, valves_from
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Server
 from gpu_scaler.service.placer import Origin
@@ -40,7 +41,8 @@ from vram_estimator.units import MIB, InputError, format_size
 _LOAD_SECONDS, _UNLOAD_SECONDS, _SETTLING_SECONDS, _LOOK_SECONDS = 600, 15, 1, 0.05
 _AGREEING_PERCENT = 10
 _REPLY = {"num_predict": 64, "temperature": 0}
-_MESSAGES = [{"role": "user", "content": "Tell me a long story about a fox."}]
+# A thought would begin again instead of going on.
+_CHAT = {"messages": [{"role": "user", "content": "Tell me a long story about a fox."}], "think": False}
 _LINES_BEFORE_YIELDING = 4
 # Raises unless the models with these names may be unloaded.
 Confirm = Callable[[list[str]], None]
@@ -112,7 +114,7 @@ async def _unload(executor: Executor, name: str) -> None:
 
 
 async def _reply(executor: Executor, options: Mapping[str, int]) -> ReplyLine:
-    body = {"model": executor.request.model, "messages": _MESSAGES, "options": {**_REPLY, **options}, "stream": False}
+    body = {"model": executor.request.model, **_CHAT, "options": {**_REPLY, **options}, "stream": False}
     return await executor.server.client.ask_for(ReplyLine, CHAT.path, body, _LOAD_SECONDS)
 
 
@@ -147,14 +149,16 @@ async def _try_a_load(executor: Executor, num_gpu: int | None) -> _Trial:
 async def _try_yielding(runtime: Runtime, executor: Executor) -> str:
     """The reply is stopped as it is for a game, and goes on as it would after that."""
     server, valves, sent_at = executor.server, executor.request.valves, []
-    if executor.observation.model.embeds or server.client.identity.is_serve or valves.observe_only:
-        return "not tried"
+    if executor.observation.model.embeds:
+        return "not tried, since no model writes"
+    if server.client.identity.is_serve:
+        return "not tried, since this is gpu-scaler serve. Give Ollama's own address with --ollama"
 
     def send(attempt: Attempt) -> AsyncGenerator[bytes, None]:
         sent_at.append(time.monotonic())
         return server.client.lines(attempt.route.path, attempt.payload)
 
-    payload = {"model": executor.request.model, "messages": _MESSAGES, "options": _REPLY}
+    payload = {"model": executor.request.model, **_CHAT, "options": _REPLY}
     origin = Origin(conversation="doctor", caller=Caller("doctor"), request_id="doctor")
     job, reply, pieces, resumed_at = runtime.job(valves, server, payload, origin), Reply(), [], None
     stopped_at = math.inf
@@ -167,6 +171,8 @@ async def _try_yielding(runtime: Runtime, executor: Executor) -> str:
         elif sent_at[-1] > stopped_at:
             resumed_at = resumed_at or time.monotonic()
     await _unload(executor, executor.request.model)
+    if not any(pieces[:_LINES_BEFORE_YIELDING]):
+        return "not tried, since this model begins by thinking"
     if not (resumed_at and reply.last_line):
         return "the reply did not go on" if not reply.last_line else "the reply ended before it could be stopped"
     unbroken = await _reply(executor, {})
@@ -249,11 +255,15 @@ async def _report_on(runtime: Runtime, server: Server, valves: AdminValves, conf
     return "\n".join(map(printable, [versions, *(f"{name:11} {text}" for name, text in rows)]))
 
 
-async def check_a_load(valves: AdminValves, servers: Servers, confirm: Confirm) -> str:
+async def check_a_load(deployment: Deployment, confirm: Confirm) -> str:
+    valves, servers = deployment.valves, deployment.servers
+    if not (deployment.url or deployment.is_from_here):
+        settings = read_settings()
+        valves, servers = valves_from(dict(settings.valves)), {settings.ollama_url: {}}
     if not servers:
         raise InputError("no Ollama is connected. Give its address with --ollama")
     # A pin would be loaded beside the model that is measured.
-    valves = valves.model_copy(update={"pinned_models": ""})
+    valves = valves.model_copy(update={"pinned_models": "", "observe_only": False})
     log.disabled, runtime = True, await Runtime.start(MemoryBackend(), load_seconds=_LOAD_SECONDS)
     async with runtime.http:
         each_server = (runtime.server(valves, *each) for each in servers.items())

@@ -90,7 +90,7 @@ def headlines(report: Report, when: Callable[[float], str]) -> list[str]:
 def _with_nothing_to_tell(report: Report) -> list[str]:
     if any(server.error for server in report.servers) or not report.servers:
         return []
-    verdict = "Nothing" if report.problems else "All is well: nothing"
+    verdict = "No reply" if report.problems else "All is well: no reply"
     # Open WebUI knows a `serve` by another address than its Ollama's.
     states = {"running" if each.url == each.behind else "in use" for each in report.servers if each.behind}
     serve = "".join(f" gpu-scaler serve is {state}." for state in states)

@@ -10,7 +10,7 @@ from gpu_scaler.core.settings.priorities import Priority, parse_priority
 from gpu_scaler.core.steps.commands import parse_order, result_in_words
 from gpu_scaler.core.steps.events import IDLE_UNLOAD_SECONDS
 from gpu_scaler.faults import failing_open
-from gpu_scaler.serve.station import Choices, Station
+from gpu_scaler.serve.station import THE_FUNCTION, Choices, Station
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.orders import obey
 from gpu_scaler.service.protocol import OWN_PATH
@@ -104,7 +104,10 @@ async def _pin(station: Station, model: str) -> str:
             await executor.look()
             await station.runtime.pins.load_due(executor.request, executor.server, executor.observation, tell)
 
-    await asyncio.wait([executor.machine.keep(load())], timeout=_LOAD_SECONDS)
+    has_ended, _ = await asyncio.wait([executor.machine.keep(load())], timeout=_LOAD_SECONDS)
+    await executor.look(reads=False)
+    if has_ended and not (obstacles or executor.observation.row_of(executor.server.key, model)):
+        note += " It is loaded with the next request, once the GPU is free."
     return f"{model} is pinned.{''.join(obstacles)}{note}"
 
 
@@ -129,6 +132,8 @@ async def _judge_game(station: Station, name: str, is_a_game: bool) -> str:
 
 
 async def _rank(station: Station, label: str, word: str) -> str:
+    if label == THE_FUNCTION.lower():
+        raise InputError("the function tells Open WebUI's users apart. Name one in its valve Priorities")
     others = {name: each for name, each in station.choices.priorities.items() if name != label}
     if word.strip().lower() == AUTOMATIC:
         return f"{label} has no priority of its own now.{await _choose(station, 'priorities', others)}"

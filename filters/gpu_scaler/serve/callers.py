@@ -7,7 +7,7 @@ from aiohttp import web
 
 from gpu_scaler.core.queue.clients import Caller, name_for
 from gpu_scaler.core.settings.priorities import PRIORITY_HEADER, parse_priority
-from gpu_scaler.serve.station import Station
+from gpu_scaler.serve.station import THE_FUNCTION, Station
 
 # An Open WebUI with no function can be told to send the last.
 _SIGNS = ("User-Agent", "Authorization", "X-Api-Key", "X-Forwarded-For", "X-OpenWebUI-User-Id")
@@ -27,7 +27,8 @@ def _label_of(request: web.BaseRequest) -> str:
 def caller_for(request: web.BaseRequest, model: str, station: Station, by_the_function: Caller | None) -> Caller:
     """A choice on the page goes before the header, and that before the settings. Raises InputError for a bad header."""
     if by_the_function:
-        caller, labels = replace(by_the_function, label="Open WebUI"), []
+        station.has_the_function_asked = True
+        caller, labels = replace(by_the_function, label=THE_FUNCTION), []
     else:
         station.note_client(label := _label_of(request))
         caller = Caller(client_name(request), label=label).stated(station.choices.priorities.get(label))

@@ -66,9 +66,7 @@ def _as_json(message: object) -> web.Response:
 
 
 def _as_html(page: str, status: int = 200) -> web.Response:
-    # A path on Linux may hold bytes that are no text.
-    body = page.encode(errors="replace")
-    return web.Response(status=status, body=body, content_type="text/html", charset="utf-8", headers=PAGE_HEADERS)
+    return web.Response(status=status, text=page, content_type="text/html", headers=PAGE_HEADERS)
 
 
 def _from_here(request: web.Request, address: TenantAddress) -> TenantAddress:

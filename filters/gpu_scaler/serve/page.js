@@ -73,6 +73,9 @@ document.addEventListener('click', async event => {
   refresh();
 });
 
+// The history has moved on while nobody was looking.
+document.addEventListener('visibilitychange', () => historyVersion = '');
+
 (async () => {
   for (;;) {
     await new Promise(done => setTimeout(done, 500));

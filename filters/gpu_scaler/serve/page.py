@@ -123,7 +123,11 @@ def _alerts(present: Present, station: Station) -> Iterable[str]:
 
 def parts_of(present: Present, station: Station, colours: Colours) -> dict[str, str]:
     """By the id of each part's element. Those with buttons seldom change, so that no click is lost."""
-    no_client = f"No client has asked yet. Point yours at port {station.settings.port} in place of Ollama's."
+    no_client = "None has asked directly since serve started. Open WebUI's users are told apart by the function."
+    if not station.has_the_function_asked:
+        no_client = (
+            "None has asked since serve started. Point yours at this page's host and port, in place of Ollama's."
+        )
     return {
         "alerts": "".join(_alerts(present, station)),
         "cards": _cards(present, colours),
@@ -139,7 +143,7 @@ def parts_of(present: Present, station: Station, colours: Colours) -> dict[str, 
 def history_version(present: Present, station: Station) -> str:
     """The page asks for the history when this changes. A report reads the cards, so it stands still with them."""
     moment = 0 if present.resting_since else time.monotonic() // _HISTORY_SECONDS
-    return f"{moment} {present.is_ollama_up} {present.release is None} {hash(station.problem)}"
+    return f"{moment} {present.is_ollama_up} {present.release is None} {hash((station.problem, repr(station.valves)))}"
 
 
 def _document(body: str) -> str:

@@ -120,5 +120,7 @@ class Processes:
         # A process that has ended, and that its parent has not asked after, has no command.
         is_part_of_it = bool(command) and not self._libraries.is_no_game(paths)
         own = self._libraries.game_of(paths)[:_LONGEST_NAME] if command else ""
+        # A path may hold bytes that are no text.
+        own = own.encode(errors="replace").decode()
         process.game = (inherited if is_part_of_it else "") or own
         process.own_program = paths[-1].rpartition("/")[2] if own else ""

@@ -34,6 +34,8 @@ from vram_estimator.units import InputError
 
 _SHARED_KEY, _CHOICES_KEY = "valves of Open WebUI", "choices"
 _MOST_CLIENTS = 12
+# The label of all requests that come through the function.
+THE_FUNCTION = "Open WebUI"
 _NEEDS_A_RESTART = Problem("A new listen or ollama_url in serve.toml is not in force yet", "Restart gpu-scaler serve.")
 
 
@@ -69,6 +71,7 @@ class Station:
         self.problem: Problem | None = None
         # The labels of the latest clients.
         self.clients: dict[str, None] = {}
+        self.has_the_function_asked = False
         # Set when the settings or the choices have changed.
         self.has_changed = asyncio.Event()
 

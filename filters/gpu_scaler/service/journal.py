@@ -143,7 +143,7 @@ def _entry_for(model: str, record: Record, now: float) -> Entry | None:
         case HandedOver():
             entry.kind = HAND_OVER
         case AttemptFailed():
-            entry.kind = CRASH if record.is_a_first_crash else DECISION
+            entry.kind = CRASH if record.is_a_first_crash and not record.is_a_task else DECISION
             entry.is_a_loss = not (record.is_retried or record.is_handed_back or record.is_a_task)
         case JobFailed():
             entry.is_a_loss = True

@@ -102,7 +102,9 @@ class Pins:
             history.is_on_its_way = False
         if obstacle:
             history.backoff.strike(time.monotonic(), _TRY_AGAIN_SECONDS)
-            report_fault(subject, obstacle, "Correct the valve 'Pinned models'.")
+            report_fault(
+                subject, obstacle, "Unpin it, in the valve 'Pinned models' or on the page of gpu-scaler serve."
+            )
         elif obstacle is not None:
             history.loaded_at, history.backoff = time.monotonic(), Backoff()
             note_mended(subject)

@@ -18,6 +18,11 @@ _OLLAMAS_PROGRAMS = re.compile(r"ollama|llama-server", re.I)
 Programs = Mapping[str, Mapping[str, int]]
 
 
+def _as_text(name: str) -> str:
+    """A program's name may hold bytes that are none."""
+    return name[:_NAME_CHARACTERS].encode(errors="replace").decode()
+
+
 class _Unexplained:
     """What is in use on a card and has no holder yet."""
 
@@ -31,7 +36,7 @@ class _Unexplained:
 
     def take_each(self, sizes: Mapping[str, int]) -> dict[str, int]:
         largest = sorted(sizes.items(), key=lambda item: -item[1])[:_MOST_NAMED]
-        return {name[:_NAME_CHARACTERS]: mib for name, size in largest if (mib := self.take(size))}
+        return {_as_text(name): mib for name, size in largest if (mib := self.take(size))}
 
 
 def _as_the_driver_counts(
