@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.3.0+4667b71
+version: 0.3.0+d762ef3
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -16631,9 +16631,7 @@ class Pins:
             history.is_on_its_way = False
         if obstacle:
             history.backoff.strike(time.monotonic(), _TRY_AGAIN_SECONDS)
-            report_fault(
-                subject, obstacle, "Unpin it, in the valve 'Pinned models' or on the page of gpu-scaler serve."
-            )
+            report_fault(subject, obstacle, "Unpin it, in the valve 'Pinned models' or with gpu-scaler unpin.")
         elif obstacle is not None:
             history.loaded_at, history.backoff = time.monotonic(), Backoff()
             note_mended(subject)
@@ -25688,5 +25686,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+4667b71")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+d762ef3")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

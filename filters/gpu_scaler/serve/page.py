@@ -125,9 +125,7 @@ def parts_of(present: Present, station: Station, colours: Colours) -> dict[str, 
     """By the id of each part's element. Those with buttons seldom change, so that no click is lost."""
     no_client = "None has asked directly since serve started. Open WebUI's users are told apart by the function."
     if not station.has_the_function_asked:
-        no_client = (
-            "None has asked since serve started. Point yours at this page's host and port, in place of Ollama's."
-        )
+        no_client = "None has asked since serve started. Point yours at this page's host and port."
     return {
         "alerts": "".join(_alerts(present, station)),
         "cards": _cards(present, colours),

@@ -102,9 +102,7 @@ class Pins:
             history.is_on_its_way = False
         if obstacle:
             history.backoff.strike(time.monotonic(), _TRY_AGAIN_SECONDS)
-            report_fault(
-                subject, obstacle, "Unpin it, in the valve 'Pinned models' or on the page of gpu-scaler serve."
-            )
+            report_fault(subject, obstacle, "Unpin it, in the valve 'Pinned models' or with gpu-scaler unpin.")
         elif obstacle is not None:
             history.loaded_at, history.backoff = time.monotonic(), Backoff()
             note_mended(subject)
