@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.3.0+d762ef3
+version: 0.3.0+5584898
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -7984,6 +7984,9 @@ def _does_what_no_count_can(situation: Situation, plan: Plan) -> bool:
 
 def _may_use_the_tolerance(situation: Situation, plan: Plan) -> bool:
     """Going back above the limit is for when the program that forced a step has gone, and not for when it dips."""
+    if situation.is_small_job and plan.memory and not plan.memory.fails_when_full:
+        # Ollama keeps no reserve on such a card, and a title is not worth a spill at another program's first step.
+        return False
     running, room_bytes = situation.running, sum(plan.memory.room_bytes) if plan.memory else 0
     is_contested = situation.stepping_down_from or (running and room_bytes + CALM_RANGE_BYTES < running.calm_room_bytes)
     is_not_ours = plan.way is Way.OWN_FIT or situation.is_as_asked(plan)
@@ -25686,5 +25689,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+d762ef3")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+5584898")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

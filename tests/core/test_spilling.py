@@ -6,6 +6,7 @@ import pytest
 
 from gpu_scaler.core.memory.cards import Card
 from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.steps.events import Evict, Finished, FirstToken, Timing, Watched
 from gpu_scaler.core.steps.measure import measure
 from gpu_scaler.core.steps.records import Action
@@ -246,3 +247,10 @@ def test_a_first_load_leaves_room_for_the_drivers_context(short_mib):
     world.other = world.total - world.needs(WHOLE) + short_mib * MIB
     world.chat()
     assert world.spare >= 0 and len(world.loads) == 1
+
+
+def test_a_title_does_not_fill_the_card_to_its_brim():
+    world = windows("llama-1b")
+    world.other = world.total - world.needs(17) - 400 * MIB
+    world.chat(role=Role.LONE_TASK)
+    assert world.loads and (world.spare >= world.total // 10 or not world.layers)
