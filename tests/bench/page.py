@@ -34,7 +34,7 @@ def run(folder, _):
             wait_for(lambda: text in tab.inner_text(part), what=what)
             lags[what].append(time.monotonic() - started)
 
-        (tab := browser.new_page(viewport={"width": 1000, "height": 560})).goto(f"{serve.url}/gpu-scaler")
+        (tab := browser.new_page(viewport={"width": 1000, "height": 470})).goto(f"{serve.url}/gpu-scaler")
         for number in range(ROUNDS):
             wait_for(lambda: not serve.promises)
             batch = [ask("tagger", SMALL, 100) for _ in range(12)]

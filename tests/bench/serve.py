@@ -96,7 +96,7 @@ def _burst(folder):
         paced_ollama(folder, ["llama-1b"], 1, OLLAMA_MAX_QUEUE=2 * _BURST) as ollama,
         Serve(folder / "serve", ollama.url, ollama.card) as serve,
     ):
-        none, ours = _in_turns(4, (ollama, serve), lambda server: asyncio.run(_seconds_for_a_burst(server.url)), 1)
+        none, ours = _in_turns(4, (ollama, serve), lambda server: asyncio.run(_seconds_for_a_burst(server.url)), 2)
     return _ratio(ours, none, "s")
 
 
