@@ -47,7 +47,7 @@ PARTS = {
     "saving": saving,
 }
 
-parser = argparse.ArgumentParser("scripts/bench", description="Prints the tables of docs/benchmarks.md.")
+parser = argparse.ArgumentParser("scripts/bench", description="Prints the figures that tests/bench/README.md explains.")
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument(
