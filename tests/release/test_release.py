@@ -159,6 +159,11 @@ def test_every_line_of_the_sample_settings_works(tmp_path):
     assert len(valves_from(dict(settings.valves)).typed.priorities) == 2
 
 
+def test_docker_compose_accepts_the_compose_file(real_stack):
+    program = next(install.conda("docker-compose", "docker-compose").rglob("docker-compose"))
+    assert "pid: host" in run(program, "config", cwd=ROOT)
+
+
 def test_the_compose_file_has_serve_read_its_ollamas_card(monkeypatch):
     for name, value in yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]["gpu-scaler"][
         "environment"

@@ -100,7 +100,7 @@ def test_a_mistake_is_named(home, written, cause):
 
 
 def test_the_manual_names_every_setting_of_its_own():
-    assert all(f"| `{name}`" in MANUAL.read_text() for name in NAMES[:5])
+    assert all(f" `{name}`" in MANUAL.read_text().partition("## Settings")[2] for name in NAMES[:5])
 
 
 @pytest.fixture
@@ -150,13 +150,6 @@ def test_with_no_desktop_it_outlasts_the_logout(
     printed = capsys.readouterr().out
     assert said in printed if said else not printed
     assert (home / "lingers").exists() == ("now on" in said)
-
-
-def test_the_compose_recipe_is_valid(real_stack, tmp_path):
-    (tmp_path / "compose.yaml").write_text(re.search(r"```yaml\n(.*?)```", MANUAL.read_text(), re.S)[1])
-    program = next(install.conda("docker-compose", "docker-compose").rglob("docker-compose"))
-    checked = subprocess.run([program, "config"], cwd=tmp_path, capture_output=True, text=True)
-    assert checked.returncode == 0 and "pid: host" in checked.stdout, checked.stderr
 
 
 READ = """

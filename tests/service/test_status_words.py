@@ -7,6 +7,7 @@ import pytest
 from gpu_scaler.core.state.history import CardUse, Hour, Snapshot
 from gpu_scaler.core.state.holds import AN_ADMIN
 from gpu_scaler.core.steps.records import AttemptFailed
+from gpu_scaler.faults import forget_faults
 from gpu_scaler.page.digest import Digest
 from gpu_scaler.page.page import status_page
 from gpu_scaler.page.report import Report, ServerReport
@@ -25,6 +26,7 @@ async def report_of(service, *urls):
 async def test_through_serve_all_is_well_until_ollama_is_also_connected_directly(start, real_stack, tmp_path):
     ollama, service = await start(sensor=None)
     service.valves.gpu_sources = ""
+    forget_faults()
     with Serve(tmp_path / "home", ollama.url, ollama.card) as serve:
         assert headlines(await report_of(service, serve.url), str) == [
             "All is well: no reply was seen to be slow or lost. gpu-scaler serve is in use."
