@@ -225,7 +225,7 @@ def test_a_release_takes_its_size_and_its_time_in_any_order(serve, words):
 def test_the_page_the_metrics_and_the_status_command(serve, scripted):
     scripted.faults = [Fault(tokens=5)]
     serve.http.post("/api/chat", json=chat())
-    assert f"Unload: {MODEL}" in serve.http.get("/gpu-scaler").text
+    assert f"<b>{MODEL}</b> 100% on the GPU" in serve.http.get("/gpu-scaler").text
     assert f'gpu_scaler_replies_saved_total{{model="{MODEL}"' in serve.http.get("/metrics").text
     assert "was retried" in serve.run("status", "--since", "1h").stdout
     assert json.loads(serve.run("status", "--json").stdout)["servers"][0]["cards"][0]["total_bytes"] == 4096 * MIB

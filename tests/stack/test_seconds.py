@@ -110,6 +110,7 @@ def test_video_streams_that_leave_room_move_nothing(household, page):
     assert len(server.loads) == 1 and server.is_whole(MODEL) and not recorder.refusals
 
 
+@pytest.mark.slow
 def test_an_idle_model_leaves_in_time_for_a_desktop_that_creeps_up(household, page):
     server = household(MODEL, total=10752 * MIB)
     say(page, MODEL)

@@ -108,7 +108,7 @@ def test_a_toy_that_is_still_starting_does_not_keep_what_a_game_beside_it_took(h
         assert home.chat_is_on_the_card()
 
 
-@pytest.mark.parametrize("driver_tells", [False, True])
+@pytest.mark.parametrize("driver_tells", [False, slow(True)])
 def test_a_game_that_is_slow_to_start_is_not_learned_as_a_toy(home, driver_tells):
     home.set_up().start()
     home.card.set(other=0 if driver_tells else DESKTOP)
@@ -120,7 +120,7 @@ def test_a_game_that_is_slow_to_start_is_not_learned_as_a_toy(home, driver_tells
     assert home.took("Fox Hunt") == ("8.0 GiB" if driver_tells else "")
 
 
-@pytest.mark.parametrize("pause", [0, slow(0.7), 1.5])
+@pytest.mark.parametrize("pause", [0, slow(0.7), slow(1.5)])
 def test_a_game_that_starts_just_after_an_image_is_learned_and_named_by_itself(home, pause):
     serve = home.set_up(3 * GIB, generator_bytes=2300 * MIB).start()
     home.generator.job_seconds, home.generator.reading_seconds = 1.5, 1.5
