@@ -140,9 +140,10 @@ def test_a_model_that_ollama_placed_too_cautiously_is_raised(hollow_ollama, webu
     server.card.set(runtime=300 * MIB)
     webui.set_valves(cooldown_seconds=0, seek_more_layers=True, flexible_context=False)
     say(page, "llama-8b", num_ctx=32768)
-    assert server.layers == by_engine(20, 27)
+    # Before 0.30, Ollama itself would place 20.
+    assert server.layers == by_engine(25, 27)
     say(page, "llama-8b", num_ctx=32768)
-    assert server.loads == by_engine([-1, 25], [-1])
+    assert server.loads == by_engine([25], [-1])
     assert server.card.used < by_engine(0.9, 0.92) * 8 * GIB
 
 
