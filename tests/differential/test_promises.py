@@ -127,9 +127,7 @@ def followed(seeds):
     return kinds, [text for each in followers for text in each.broken]
 
 
-KNOWN_FAULT = pytest.mark.xfail(
-    reason="a few promises are not kept, such as that of more speed in seed 535", strict=True
-)
+KNOWN_FAULT = pytest.mark.xfail(reason="a few promises are not kept, as in seed 535", strict=True)
 
 
 @pytest.mark.parametrize(
