@@ -160,7 +160,8 @@ print([(card.id[:4], card.free_bytes >> 30, card.spills) for card in cards], *se
 
 @pytest.mark.parametrize(("overrides", "card_id"), [("nvml=", "1002"), ("nvml=n", "GPU-")])
 def test_a_german_windows_counts_the_card_and_its_processes(wine, card, overrides, card_id):
-    card.set(other=GIB, game=1)
+    # A card of 4 GiB with an unknown name would be taken for a processor's own GPU.
+    card.set(total=8 * GIB, other=GIB, game=1)
     with wine.with_counters(overrides) as env:
         ended = wine.run(python(), "-c", COUNTERS, env=env | {"VGPU_DIR": in_windows(card.folder)})
-    assert ended.stdout.strip() == f"[('{card_id}', 3, True)] Counter({{'Fox Hunt': {GIB}}})", ended.stderr
+    assert ended.stdout.strip() == f"[('{card_id}', 7, True)] Counter({{'Fox Hunt': {GIB}}})", ended.stderr
