@@ -12,6 +12,7 @@ from differential.footprint import CHAT_SHAPES
 from differential.players import DESKTOP, TITLES, WithFilter
 from differential.traces import VERSIONS, WAVER, Layout, Message, Model, Scene, Trace
 from rig.card import GIB, MIB
+from rig.marks import slow
 
 COOLDOWN_SECONDS = 125
 
@@ -113,10 +114,10 @@ class Follower(WithFilter):
         # With a sensor, the advice must not hide a game that is all that keeps the model off the card.
         if self.trace.has_sensor and self._last.game_bytes + self._last.desktop_bytes > WAVER:
             self._expect(not (await self._next(COOLDOWN_SECONDS, game=0))[1], "the game was to blame")
-        (slow,) = (await super()._scene(self._last)).chats
+        (large,) = (await super()._scene(self._last)).chats
         small = replace(self._last, messages=(Message(TITLES, "d"),))
         (fast,) = (await super()._scene(small)).chats
-        self._expect(self.model.shape == TITLES.shape or fast.token_seconds < slow.token_seconds, "no faster")
+        self._expect(self.model.shape == TITLES.shape or fast.token_seconds < large.token_seconds, "no faster")
 
 
 def followed(seeds):
@@ -127,12 +128,7 @@ def followed(seeds):
     return kinds, [text for each in followers for text in each.broken]
 
 
-KNOWN_FAULT = pytest.mark.xfail(reason="a few promises are not kept, as in seed 535", strict=True)
-
-
-@pytest.mark.parametrize(
-    "seeds", [range(200), pytest.param(range(200, 2000), marks=[pytest.mark.slow, KNOWN_FAULT])], ids=str
-)
+@pytest.mark.parametrize("seeds", [(*range(200), 535, 1262), slow(range(200, 2000))], ids=["some", "many"])
 def test_each_remedy_and_promise_comes_true(seeds):
     kinds, broken = followed(seeds)
     assert broken == []

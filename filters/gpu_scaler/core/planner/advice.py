@@ -73,6 +73,7 @@ def _afterwards(situation: Situation, placement: Placement) -> Situation:
     """Once every hold has ended, other programs but for a desktop have let go, and the cool-down is over."""
     view, ledger = situation.view, situation.view.ledger.model_copy(deep=True)
     ledger.holds, cards = {}, []
+    ledger.vacated_at = situation.now if situation.waiting_programs else ledger.vacated_at
     for card, left_bytes in zip(view.observation.reading or (), view.left_bytes(), strict=True):
         least_bytes = card.total_bytes - max([left_bytes, *(left for _, left in ledger.series.get(card.id, ()))])
         left_later_bytes = card.total_bytes - (least_bytes if least_bytes <= CALM_RANGE_BYTES else _DESKTOP_BYTES)
@@ -81,6 +82,7 @@ def _afterwards(situation: Situation, placement: Placement) -> Situation:
     now = situation.now + situation.cooldown_seconds + 1
     seen = replace(view.observation, at=now, reading=tuple(cards) or None, survey=Survey(), asked_to_leave=frozenset())
     later = ModelView(ledger, seen, replace(view.request, role=Role.CHAT, leeway=Leeway.NONE), now)
+    later.learn_from(placement)
     return Situation(later, placement.options, placement, situation.ceiling)
 
 

@@ -17,6 +17,8 @@ from vram_estimator.units import GIB
 # What a small card has free beside a desktop.
 _LEAST_USUAL_ROOM_BYTES = 3 * GIB
 _MOST_LEAVERS = 4
+# That a model gets its layers back once the program that it made way for has ended.
+_RETURN_CHANCE = 0.9
 
 IsPossible = Callable[[Plan], bool]
 
@@ -237,8 +239,16 @@ def _with_guessed_layers(situation: Situation, plan: Plan) -> Plan:
         return replace(plan, layers=at_most if plan.way is not Way.COUNT else plan.layers)
     if situation.kept and plan.options == situation.options:
         layers = min(at_most, _hoped_layers(situation))
-        return replace(plan, layers=layers, chance=_chance_of_a_try(situation))
+        chance = _RETURN_CHANCE if _has_made_way_for_what_is_over(situation) else _chance_of_a_try(situation)
+        return replace(plan, layers=layers, chance=chance)
     return replace(plan, layers=min(at_most, _layers_in_the_known_room(situation, plan)))
+
+
+def _has_made_way_for_what_is_over(situation: Situation) -> bool:
+    kept, state = situation.kept, situation.state
+    assert kept
+    has_had_more = kept.cause is Cause.PRESSURE and state.most_layers > kept.layers
+    return has_had_more and kept.made_at <= situation.view.ledger.vacated_at and not state.wasted_raises
 
 
 def _layers_in_the_known_room(situation: Situation, plan: Plan) -> int:

@@ -17,7 +17,17 @@ from gpu_scaler.core.state.holds import (
     holds_of,
     unmet_bytes,
 )
-from gpu_scaler.core.state.ledger import Hold, HoldKind, Ledger, ModelState, Placement, ServerState, TenantState
+from gpu_scaler.core.state.ledger import (
+    Demand,
+    Hold,
+    HoldKind,
+    Ledger,
+    Lesson,
+    ModelState,
+    Placement,
+    ServerState,
+    TenantState,
+)
 from gpu_scaler.core.state.observation import Leeway, Observation, Occupant, Request
 from vram_estimator.settings import Settings
 from vram_estimator.units import GIB, MIB
@@ -227,6 +237,23 @@ class ModelView(MachineView):
         holds = holds_of(self.ledger, *OF_A_REQUEST)
         others = (hold for owner, hold in holds.items() if owner != self.request.id)
         return [hold for hold in others if (hold.place, hold.model) == (self.request.server, self.key)]
+
+    def learn_from(self, placement: Placement) -> Lesson | None:
+        """For a placement that has worked after a failure."""
+        if not (placement.teaches and placement.room_bytes and placement.held_bytes):
+            return None
+        return self.note_lesson(placement, sum(placement.room_bytes) - sum(placement.held_bytes))
+
+    def note_lesson(self, placement: Placement, free_bytes: int) -> Lesson:
+        lesson = Lesson(
+            layers=placement.layers,
+            free_bytes=free_bytes,
+            context=placement.context,
+            digest=self.state.digest,
+            learned_at=self.now,
+        )
+        self.state.demands.setdefault(self.request.conversation, Demand(seen_at=self.now)).lesson = lesson
+        return lesson
 
     def hold(self, kind: HoldKind, size_bytes: int = 0, left_bytes: int = 0) -> None:
         add_hold(

@@ -16,8 +16,6 @@ from gpu_scaler.core.state.ledger import (
     UNSIZED_LAYERS,
     Calibration,
     Cause,
-    Demand,
-    Lesson,
     ModelState,
     Placement,
 )
@@ -268,19 +266,6 @@ def on_finished(view: ModelView, event: Finished) -> Outcome:
         return Outcome()
     placement.strikes = 0
     outcome = on_timed_reply(view, placement, event.timing) if event.timing else Outcome()
-    if not (event.request.has_failed and placement.teaches and placement.room_bytes and placement.held_bytes):
+    if not (event.request.has_failed and (lesson := view.learn_from(placement))):
         return outcome
-    lesson = note_lesson(view, placement, sum(placement.room_bytes) - sum(placement.held_bytes))
     return replace(outcome, records=(*outcome.records, Taught(lesson)))
-
-
-def note_lesson(view: ModelView, placement: Placement, free_bytes: int) -> Lesson:
-    lesson = Lesson(
-        layers=placement.layers,
-        free_bytes=free_bytes,
-        context=placement.context,
-        digest=view.state.digest,
-        learned_at=view.now,
-    )
-    view.state.demands.setdefault(view.request.conversation, Demand(seen_at=view.now)).lesson = lesson
-    return lesson

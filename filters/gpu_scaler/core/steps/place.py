@@ -11,7 +11,6 @@ from gpu_scaler.core.state.observation import Occupant
 from gpu_scaler.core.state.view import ModelView
 from gpu_scaler.core.steps.events import IDLE_UNLOAD_SECONDS, Effect, Evict, Outcome, Prepare, Prepared, Refuse
 from gpu_scaler.core.steps.loads import note_reload
-from gpu_scaler.core.steps.measure import note_lesson
 from gpu_scaler.core.steps.records import Action, Decided, Decision, SeenLoaded
 from gpu_scaler.core.steps.returns import owe_long_stays_a_return
 from vram_estimator.listing import Load
@@ -158,7 +157,7 @@ def _placed_anew(situation: Situation, plan: Plan, decision: Decision) -> Placem
     if before and before.has_overflowed and sizing and memory and situation.stepping_down_from:
         # The estimate was too low, and a full reading could not tell by how much. So a raise would overfill again.
         free_bytes = sum(memory.room_bytes) - sum(sizing.need_bytes(placement.layers))
-        note_lesson(view, placement, free_bytes)
+        view.note_lesson(placement, free_bytes)
     end_loads(view.ledger, view.request.server, view.key)
     kind = HoldKind.PREPARE if decision.action in (Action.REFIT, Action.PROBE) else HoldKind.LOAD
     view.hold(kind, sum(sizing.need_bytes(decision.layers)) if sizing else 0, sum(situation.left_bytes))
