@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.3.0+5584898
+version: 0.3.0+6638aeb
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -5424,6 +5424,8 @@ class Request:
     is_a_return: bool = False
     # It waits for a game to end, unless its model is whole beside that.
     is_a_batch: bool = False
+    # How long it has been put off, in line, for an image or a starting program. None if it stands in no line.
+    put_off_seconds: float | None = None
 
     def options_under(self, description: Description) -> RunnerOptions:
         """The user's, over the Modelfile's."""
@@ -5449,6 +5451,8 @@ class Occupant:
     # Per card, if that was measured.
     held_bytes: tuple[int, ...] = ()
     is_busy: bool = False
+    # How long a person's reply will keep it busy, where the line knows of one.
+    persons_seconds: float = 0
     is_pinned: bool = False
     used_at: float = 0
     # Its line of /api/ps, if it is one of Ollama's models.
@@ -5495,6 +5499,8 @@ class Observation:
     asked_to_leave: frozenset[str] = frozenset()
     # By request, the server for which it waits in this worker's line.
     waiting: Mapping[str, str] = field(default_factory=dict)
+    # By server and model, how long the people's replies that have left that line will still take.
+    persons_seconds: Mapping[tuple[str, str], float] = field(default_factory=dict)
 
     @property
     def listed_bytes(self) -> int:
@@ -6041,7 +6047,17 @@ from gpu_scaler.core.state.holds import (
     holds_of,
     unmet_bytes,
 )
-from gpu_scaler.core.state.ledger import Hold, HoldKind, Ledger, ModelState, Placement, ServerState, TenantState
+from gpu_scaler.core.state.ledger import (
+    Demand,
+    Hold,
+    HoldKind,
+    Ledger,
+    Lesson,
+    ModelState,
+    Placement,
+    ServerState,
+    TenantState,
+)
 from gpu_scaler.core.state.observation import Leeway, Observation, Occupant, Request
 from vram_estimator.settings import Settings
 from vram_estimator.units import GIB, MIB
@@ -6110,6 +6126,7 @@ class MachineView:
             most_bytes=max(least_bytes, 0 if is_exact or not row.vram_bytes else row.vram_bytes + DRIVER_CONTEXT_BYTES),
             held_bytes=held_bytes if len(held_bytes) == len(self.observation.reading or ()) else (),
             is_busy=overstays or self._is_busy(server_key, row.name, *keys),
+            persons_seconds=max(self.observation.persons_seconds.get((server_key, name), 0) for name in row.names),
             is_pinned=not row.names.isdisjoint(self.valves.pins),
             used_at=max(state.used_at, used_by_others_at if used_by_others_at <= self.now else 0),
             row=row,
@@ -6251,6 +6268,23 @@ class ModelView(MachineView):
         holds = holds_of(self.ledger, *OF_A_REQUEST)
         others = (hold for owner, hold in holds.items() if owner != self.request.id)
         return [hold for hold in others if (hold.place, hold.model) == (self.request.server, self.key)]
+
+    def learn_from(self, placement: Placement) -> Lesson | None:
+        """For a placement that has worked after a failure."""
+        if not (placement.teaches and placement.room_bytes and placement.held_bytes):
+            return None
+        return self.note_lesson(placement, sum(placement.room_bytes) - sum(placement.held_bytes))
+
+    def note_lesson(self, placement: Placement, free_bytes: int) -> Lesson:
+        lesson = Lesson(
+            layers=placement.layers,
+            free_bytes=free_bytes,
+            context=placement.context,
+            digest=self.state.digest,
+            learned_at=self.now,
+        )
+        self.state.demands.setdefault(self.request.conversation, Demand(seen_at=self.now)).lesson = lesson
+        return lesson
 
     def hold(self, kind: HoldKind, size_bytes: int = 0, left_bytes: int = 0) -> None:
         add_hold(
@@ -7635,6 +7669,8 @@ class Situation:
         self.view, self.now, self.valves, self.state = view, view.now, view.valves, view.state
         self.options, self.running, self.ceiling = options, running, ceiling
         self.setback, self.waited_seconds = setback, waited_seconds
+        # For what it awaits, it may have waited in line too.
+        self.awaited_seconds = waited_seconds + (view.request.put_off_seconds or 0)
         self.sizing = view.sizing(options)
         self.total_layers = self.sizing.total_layers if self.sizing else UNSIZED_LAYERS
         self.allowed_layers = self.total_layers if ceiling is None else min(ceiling, self.total_layers)
@@ -7783,6 +7819,15 @@ class Situation:
         quarter_bytes = self.sizing.pricing.layer_bytes(self.total_layers) // 4
         return self.kept.is_lowered or given_back_bytes > min(CALM_RANGE_BYTES, max(WAVER_BYTES, quarter_bytes))
 
+    @cached_property
+    def is_behind_a_person(self) -> bool:
+        """Whether it needs memory that another model holds for a person's reply, which will end but does not yield."""
+        sizing, memory, whole = self.sizing, self.memory, self.allowed_layers
+        is_answering = any(other.is_busy and other.most_bytes and other.persons_seconds for other in self.neighbours)
+        if not (is_answering and self.has_a_reading and sizing and memory):
+            return False
+        return sizing.own_fit(memory) < whole or not sizing.spares_others(whole, memory, must_be_sure=False)
+
     @property
     def is_quiet(self) -> bool:
         """Nothing calls for the filter, so whatever it does must be no worse than doing nothing."""
@@ -7883,13 +7928,14 @@ reloading for too little, or too soon. A request that waits is planned afresh, s
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from gpu_scaler.core.errors import FailureKind
 from gpu_scaler.core.memory.cards import Card
 from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, WAVER_BYTES, has_spilled
 from gpu_scaler.core.planner.situation import LONGEST_WAIT_SECONDS, Plan, Setback, Situation, Way
-from gpu_scaler.core.state.ledger import Cause, Lesson
+from gpu_scaler.core.state.ledger import Cause, HoldKind, Lesson
 from gpu_scaler.core.state.observation import Leeway
 from gpu_scaler.core.state.view import LESSON_SECONDS
 from vram_estimator.units import MIB
@@ -7973,7 +8019,10 @@ def _fits_beside_the_holds(situation: Situation, plan: Plan) -> bool:
         return False
     if plan.way is Way.KEEP:
         return sum(card.free_bytes for card in plan.memory.cards) >= plan.memory.claimed_bytes
-    return not plan.sizing.excess_bytes(plan.layers, plan.num_gpu, plan.memory, 100)
+    # A fit that missed by a hair would have to be undone at once.
+    doubt_bytes = plan.memory.noise_bytes if plan.way is Way.OWN_FIT and plan.layers < situation.total_layers else 0
+    memory = replace(plan.memory, claimed_bytes=plan.memory.claimed_bytes + doubt_bytes)
+    return not plan.sizing.excess_bytes(plan.layers, plan.num_gpu, memory, 100)
 
 
 def _does_what_no_count_can(situation: Situation, plan: Plan) -> bool:
@@ -8230,6 +8279,7 @@ def _is_no_bolder_than_ollama(situation: Situation, plan: Plan) -> bool:
 def _leaves_a_quiet_card_to_ollama(situation: Situation, plan: Plan) -> bool:
     unchanged = situation.unchanged
     makes_way = situation.is_small_job and any(map(situation.view.is_in_use, situation.neighbours))
+    makes_way |= situation.is_behind_a_person and any(other.is_busy for other in unchanged.displaced)
     if not situation.is_quiet or plan.chance < 1 or (makes_way and plan.layers <= unchanged.layers):
         return True
     is_beyond_ollama = plan.options != unchanged.options or bool(plan.leavers)
@@ -8246,12 +8296,23 @@ def _has_cooled_down(situation: Situation, plan: Plan) -> bool:
     has_ended = kept.made_at <= view.ledger.vacated_at > situation.now - seconds
     if has_ended or view.observation.asked_to_leave or any(not leaver.row for leaver in plan.leavers):
         return True
-    if view.fellow_holds() or view.other_loads():
+    if _has_made_do_beside_a_promise(situation):
+        return True
+    if (view.fellow_holds() and not view.request.is_a_batch) or view.other_loads():
         seconds = max(_LEAST_BUSY_SECONDS, _BUSY_COOLDOWNS * seconds)
     elif kept.cause is Cause.PRESSURE or plan.leavers or plan.options != unchanged.options:
         # The reading alone tells when the cause of these is over.
         return _has_room_lasted(situation, plan, situation.now - seconds)
     return situation.now - kept.made_at >= seconds and _has_room_lasted(situation, plan, situation.now - seconds)
+
+
+def _has_made_do_beside_a_promise(situation: Situation) -> bool:
+    """A program that has been promised less since then is still protected by that promise."""
+    kept, promises = situation.kept, situation.waiting_programs.values()
+    assert kept
+    is_for_a_promise = any(hold.kind is HoldKind.ORDER and hold.since <= kept.made_at for hold in promises)
+    is_first_raise = kept.cause is Cause.PRESSURE and not situation.state.wasted_raises
+    return situation.has_a_reading and is_for_a_promise and is_first_raise
 
 
 def _has_room_lasted(situation: Situation, plan: Plan, since: float) -> bool:
@@ -8273,7 +8334,7 @@ def _has_room_lasted(situation: Situation, plan: Plan, since: float) -> bool:
 
 
 def _is_over_soon(situation: Situation, plan: Plan) -> bool:
-    return not plan.awaited or situation.waited_seconds + plan.awaited.seconds_left < LONGEST_WAIT_SECONDS
+    return not plan.awaited or situation.awaited_seconds + plan.awaited.seconds_left < LONGEST_WAIT_SECONDS
 
 
 RESTRAINTS = (
@@ -8489,6 +8550,8 @@ from vram_estimator.units import GIB
 # What a small card has free beside a desktop.
 _LEAST_USUAL_ROOM_BYTES = 3 * GIB
 _MOST_LEAVERS = 4
+# That a model gets its layers back once the program that it made way for has ended.
+_RETURN_CHANCE = 0.9
 
 IsPossible = Callable[[Plan], bool]
 
@@ -8709,8 +8772,16 @@ def _with_guessed_layers(situation: Situation, plan: Plan) -> Plan:
         return replace(plan, layers=at_most if plan.way is not Way.COUNT else plan.layers)
     if situation.kept and plan.options == situation.options:
         layers = min(at_most, _hoped_layers(situation))
-        return replace(plan, layers=layers, chance=_chance_of_a_try(situation))
+        chance = _RETURN_CHANCE if _has_made_way_for_what_is_over(situation) else _chance_of_a_try(situation)
+        return replace(plan, layers=layers, chance=chance)
     return replace(plan, layers=min(at_most, _layers_in_the_known_room(situation, plan)))
+
+
+def _has_made_way_for_what_is_over(situation: Situation) -> bool:
+    kept, state = situation.kept, situation.state
+    assert kept
+    has_had_more = kept.cause is Cause.PRESSURE and state.most_layers > kept.layers
+    return has_had_more and kept.made_at <= situation.view.ledger.vacated_at and not state.wasted_raises
 
 
 def _layers_in_the_known_room(situation: Situation, plan: Plan) -> int:
@@ -9049,7 +9120,8 @@ class Costs:
         self._prompt_tokens = min(view.request.prompt_tokens, sizing.context)
         pace, self._pictures = view.state.pace or Pace(), view.request.pictures
         self.load_seconds = pace.load_seconds or usual_load_seconds(sizing.pricing.profile.file_bytes)
-        self.reply_tokens = max(_LEAST_REPLY_TOKENS, pace.reply_tokens or USUAL_REPLY_TOKENS)
+        self.usual_tokens = pace.reply_tokens or USUAL_REPLY_TOKENS
+        self.reply_tokens = max(_LEAST_REPLY_TOKENS, self.usual_tokens)
 
     def token_seconds(self, layers: int, num_gpu: int | None) -> float:
         return self._speeds.token_seconds(traffic_under(self._sizing, layers, num_gpu, self._prompt_tokens))
@@ -9118,10 +9190,13 @@ _HIDDEN_CARD_CHANCE = 0.25
 def tokens_ahead(situation: Situation, costs: Costs) -> float:
     """How far a plan is priced. A placement that has written many tokens will write as many again.
 
-    On a quiet card, this very reply has to repay a change. While something is awaited, no plan lasts any longer.
+    On a quiet card, this very reply has to repay a change. While something is awaited, or another person is being
+    answered, no plan lasts any longer.
     """
     if situation.is_background_work:
         return SMALL_JOB_TOKENS
+    if situation.is_behind_a_person:
+        return costs.usual_tokens
     is_a_blind_try = situation.kept and not situation.has_a_reading
     if situation.awaited or (situation.is_quiet and not is_a_blind_try):
         return costs.reply_tokens
@@ -9129,12 +9204,20 @@ def tokens_ahead(situation: Situation, costs: Costs) -> float:
 
 
 def _waiting(situation: Situation, plan: Plan, _: Costs) -> float:
-    """If the end cannot be foreseen, a request waits for as long as the next best plan would cost it."""
+    """If the end cannot be foreseen, a request waits for as long as the next best plan would cost it.
+
+    A batch that made do would go on doing so afterwards, in the way of people, so it loses nothing by waiting.
+    """
     if plan.awaited:
-        return situation.waited_seconds + plan.awaited.seconds_left
-    paces = (_pace_of(situation, other) for other in (*plan.leavers, *plan.displaced) if other.is_busy)
-    replies = ((p.reply_tokens or USUAL_REPLY_TOKENS) * (p.token_seconds or _USUAL_TOKEN_SECONDS) for p in paces)
-    return max(replies, default=0) / 2
+        return 0 if situation.view.request.is_a_batch else situation.awaited_seconds + plan.awaited.seconds_left
+    busy = (other for other in (*plan.leavers, *plan.displaced) if other.is_busy)
+    return max((_busy_seconds(situation, other) for other in busy), default=0)
+
+
+def _busy_seconds(situation: Situation, other: Occupant) -> float:
+    pace = _pace_of(situation, other)
+    usual_seconds = (pace.reply_tokens or USUAL_REPLY_TOKENS) * (pace.token_seconds or _USUAL_TOKEN_SECONDS)
+    return max(usual_seconds / 2, other.persons_seconds)
 
 
 def _expected(situation: Situation, plan: Plan, seconds_under: Callable[[int, int | None], float]) -> float:
@@ -9146,9 +9229,9 @@ def _expected(situation: Situation, plan: Plan, seconds_under: Callable[[int, in
 
 
 def _loading(situation: Situation, plan: Plan, costs: Costs) -> float:
-    """A load loses the prompt cache."""
+    """A load loses the prompt cache. Where one reply is all that counts, the cache is not relied on."""
     if plan.way is Way.KEEP:
-        return 0
+        return _expected(situation, plan, costs.reading_seconds) if situation.is_behind_a_person else 0
     loads = 2 if plan.way is Way.PROBE and plan.num_gpu != situation.allowed_layers else 1
     return loads * costs.load_seconds + _expected(situation, plan, costs.reading_seconds)
 
@@ -9201,6 +9284,8 @@ def _undoing(situation: Situation, plan: Plan, costs: Costs) -> float:
     view, awaited, context = situation.view, situation.awaited, plan.sizing.context if plan.sizing else 0
     if awaited and plan.layers < awaited.layers:
         return costs.move_seconds(awaited.layers, None)
+    if situation.is_behind_a_person and plan.way is not Way.KEEP and plan.layers < situation.unchanged.layers:
+        return costs.load_seconds
     if context >= view.asked_context or view.request.rung:
         will_ask_for_more = context == view.asked_context and asks_for_ever_more(situation)
         return costs.move_seconds(plan.layers, plan.num_gpu) if will_ask_for_more else 0
@@ -9329,7 +9414,8 @@ def _is_simply_too_large(situation: Situation, plan: Plan) -> bool:
 
 def _cannot_be_bettered(situation: Situation, plan: Plan) -> bool:
     """Most requests end here, and cost no search."""
-    takes_from_others = (plan.displaced and situation.is_small_job) or plan.spilled_bytes()
+    should_spare_others = situation.is_small_job or situation.is_behind_a_person
+    takes_from_others = (plan.displaced and should_spare_others) or plan.spilled_bytes()
     is_whole = plan.layers >= situation.allowed_layers
     if plan.sizing and context_to_grow_to(situation) > plan.sizing.context:
         return False
@@ -9364,7 +9450,7 @@ from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
 from gpu_scaler.core.planner.choice import Choice
 from gpu_scaler.core.planner.constraints import HANG, LEAST_SHARE, MEMORY_LIMIT
 from gpu_scaler.core.planner.situation import Plan, Setback, Situation, Way
-from gpu_scaler.core.state.holds import why_and_until_when
+from gpu_scaler.core.state.holds import OF_A_PROGRAM, holds_of, why_and_until_when
 from gpu_scaler.core.state.ledger import UNSIZED_LAYERS, Cause, Placement, WeighedPlan, Weighing
 from vram_estimator.units import format_size
 
@@ -9442,7 +9528,9 @@ def _for_a_raise(situation: Situation, kept: Placement) -> str:
     rooms = [(then, now) for then, now in zip(kept.room_bytes, situation.memory.room_bytes, strict=False) if now]
     was_freed = sum(now - then for then, now in rooms) > situation.memory.noise_bytes
     has_ended = kept.made_at <= situation.view.ledger.vacated_at
-    return FREE_AGAIN if was_freed or has_ended or not rooms else "More of this model fits on the GPU"
+    is_still_shared = any(hold.size_bytes for hold in holds_of(situation.view.ledger, *OF_A_PROGRAM).values())
+    is_free = (was_freed or has_ended or not rooms) and not is_still_shared
+    return FREE_AGAIN if is_free else "More of this model fits on the GPU"
 
 
 def refusal(choice: Choice) -> str:
@@ -9561,6 +9649,7 @@ def _afterwards(situation: Situation, placement: Placement) -> Situation:
     """Once every hold has ended, other programs but for a desktop have let go, and the cool-down is over."""
     view, ledger = situation.view, situation.view.ledger.model_copy(deep=True)
     ledger.holds, cards = {}, []
+    ledger.vacated_at = situation.now if situation.waiting_programs else ledger.vacated_at
     for card, left_bytes in zip(view.observation.reading or (), view.left_bytes(), strict=True):
         least_bytes = card.total_bytes - max([left_bytes, *(left for _, left in ledger.series.get(card.id, ()))])
         left_later_bytes = card.total_bytes - (least_bytes if least_bytes <= CALM_RANGE_BYTES else _DESKTOP_BYTES)
@@ -9569,6 +9658,7 @@ def _afterwards(situation: Situation, placement: Placement) -> Situation:
     now = situation.now + situation.cooldown_seconds + 1
     seen = replace(view.observation, at=now, reading=tuple(cards) or None, survey=Survey(), asked_to_leave=frozenset())
     later = ModelView(ledger, seen, replace(view.request, role=Role.CHAT, leeway=Leeway.NONE), now)
+    later.learn_from(placement)
     return Situation(later, placement.options, placement, situation.ceiling)
 
 
@@ -9829,7 +9919,8 @@ class Habits:
                 self._replies, self._busy_seconds, self._idle_seconds, self._has_flooded = 0, 0, 0, False
             self.served_at = now
         self.out += 1
-        self._has_flooded |= self.out > _MOST_OUT
+        # A person's requests pile up too, if they are kept waiting.
+        self._has_flooded |= self.out > _MOST_OUT and now - self.served_at < _PAUSE_SECONDS
 
     def note_use(self, seconds: float, is_whole: bool, now: float) -> None:
         """A request that is given up is no part of a loop: autocomplete and impatient people do that."""
@@ -10881,8 +10972,6 @@ from gpu_scaler.core.state.ledger import (
     UNSIZED_LAYERS,
     Calibration,
     Cause,
-    Demand,
-    Lesson,
     ModelState,
     Placement,
 )
@@ -11133,22 +11222,9 @@ def on_finished(view: ModelView, event: Finished) -> Outcome:
         return Outcome()
     placement.strikes = 0
     outcome = on_timed_reply(view, placement, event.timing) if event.timing else Outcome()
-    if not (event.request.has_failed and placement.teaches and placement.room_bytes and placement.held_bytes):
+    if not (event.request.has_failed and (lesson := view.learn_from(placement))):
         return outcome
-    lesson = note_lesson(view, placement, sum(placement.room_bytes) - sum(placement.held_bytes))
     return replace(outcome, records=(*outcome.records, Taught(lesson)))
-
-
-def note_lesson(view: ModelView, placement: Placement, free_bytes: int) -> Lesson:
-    lesson = Lesson(
-        layers=placement.layers,
-        free_bytes=free_bytes,
-        context=placement.context,
-        digest=view.state.digest,
-        learned_at=view.now,
-    )
-    view.state.demands.setdefault(view.request.conversation, Demand(seen_at=view.now)).lesson = lesson
-    return lesson
 '''
 
 SOURCES["gpu_scaler.core.steps.loads"] = r'''
@@ -11363,7 +11439,6 @@ from gpu_scaler.core.state.observation import Occupant
 from gpu_scaler.core.state.view import ModelView
 from gpu_scaler.core.steps.events import IDLE_UNLOAD_SECONDS, Effect, Evict, Outcome, Prepare, Prepared, Refuse
 from gpu_scaler.core.steps.loads import note_reload
-from gpu_scaler.core.steps.measure import note_lesson
 from gpu_scaler.core.steps.records import Action, Decided, Decision, SeenLoaded
 from gpu_scaler.core.steps.returns import owe_long_stays_a_return
 from vram_estimator.listing import Load
@@ -11510,7 +11585,7 @@ def _placed_anew(situation: Situation, plan: Plan, decision: Decision) -> Placem
     if before and before.has_overflowed and sizing and memory and situation.stepping_down_from:
         # The estimate was too low, and a full reading could not tell by how much. So a raise would overfill again.
         free_bytes = sum(memory.room_bytes) - sum(sizing.need_bytes(placement.layers))
-        note_lesson(view, placement, free_bytes)
+        view.note_lesson(placement, free_bytes)
     end_loads(view.ledger, view.request.server, view.key)
     kind = HoldKind.PREPARE if decision.action in (Action.REFIT, Action.PROBE) else HoldKind.LOAD
     view.hold(kind, sum(sizing.need_bytes(decision.layers)) if sizing else 0, sum(situation.left_bytes))
@@ -11681,13 +11756,25 @@ def _decided(choice: Choice, event: Requested) -> Outcome:
         return Outcome((Defer("a game to end"),))
     if not view.observation.survey and _would_use_more_memory(choice):
         return Outcome((AskTenants(),))
+    if _would_be_raised_beside_a_load(choice):
+        return Outcome((Wait(),))
     if not (choice.best and (awaited := choice.best.plan.awaited)):
         return carry_out(choice)
     note_weighing(choice)
     # Its model may have to leave for the very job that it is waiting for.
     view.ledger.holds.pop(view.request.id, None)
-    line = Noted(f"The reply waits for {awaited.what}, since it would be slow meanwhile", Audience.USER)
+    what = f"{awaited.what}, since it would be slow meanwhile"
+    if view.request.put_off_seconds is not None:
+        return Outcome((Defer(what),))
+    line = Noted(f"The reply waits for {what}", Audience.USER)
     return Outcome((Wait(replace(event, is_explained=True)),), () if event.is_explained else (line,))
+
+
+def _would_be_raised_beside_a_load(choice: Choice) -> bool:
+    """It would get what that load leaves, and keep it for long after the other model had gone idle."""
+    situation, best = choice.situation, choice.best
+    is_a_raise = best is not None and not situation.must_change and best.plan.layers > choice.unchanged.plan.layers
+    return is_a_raise and bool(situation.view.other_loads()) and situation.waited_seconds < _LOAD_WAIT_SECONDS
 
 
 def _waits_for_a_game(choice: Choice) -> bool:
@@ -14965,7 +15052,7 @@ as it has slots, and as many again as spares, so that no slot stands empty. The 
 2. A client that has had nothing for PATIENCE_SECONDS goes before all others, for one request, which yields to nobody.
 3. A spare has not begun, so it is called back at no cost when somebody should go before it.
 4. A model that has to push out another waits until that has drained. Background work does so only once it has waited
-   many times as long as the swap takes.
+   many times as long as the swap takes, and begins no load while a person needs one.
 5. A reply yields where that costs less than the wait for it, and only a few times.
 """
 
@@ -15179,6 +15266,15 @@ class Line:
     def others_with_work(self, turn: Turn, now: float) -> list[Lane]:
         return [lane for lane in self.lanes.values() if lane is not turn.lane and lane.best_priority(now) is not None]
 
+    def persons_seconds(self, now: float) -> dict[Model, float]:
+        """For each model that is answering people, how long the longest of those replies will still take."""
+        seconds: dict[Model, float] = {}
+        for model, lane in self.lanes.items():
+            for turn in lane.present(now):
+                if turn.priority is Priority.PERSON and turn.started_at is not None:
+                    seconds[model] = max(seconds.get(model, _OVERLAP_SECONDS), turn.seconds_left(now))
+        return seconds
+
     def may_load(
         self, turn: Turn, rivals: Iterable[Model], listed: Collection[Model], is_blind: bool, now: float
     ) -> bool:
@@ -15186,7 +15282,9 @@ class Line:
         lane, others = turn.lane, self.others_with_work(turn, now)
         if any(each.is_loading for each in lane.turns):
             return True
-        if any(each.is_loading and other.model not in listed for other in others for each in other.turns):
+        to_be_loaded = [each for other in others if other.model not in listed for each in other.turns]
+        to_be_loaded += (head for other in self.lanes.values() if other.model not in listed for head in other.heads())
+        if any(each.lane is not lane and _loads_first(each, turn) for each in to_be_loaded):
             # Ollama loads one model at a time, and only afterwards can it be seen what that leaves.
             self.step_back(turn, now, rest_seconds=_PLANNING_SECONDS / 2)
             return False
@@ -15266,6 +15364,9 @@ class Line:
         claims: list[Turn] = []
         for lane in self.lanes.values():
             present = self._follow(lane, now)
+            if any(turn.stage is Stage.PLANNED for turn in present):
+                # Its rivals have drained for it, and must not fill again while it is planned.
+                closed |= lane.rivals
             claims += (head for head in lane.heads() if max(head.rests_until, lane.rests_until) <= now)
             claims += (
                 turn for turn in present if turn.stage is Stage.SENT and (turn.is_loading or not turn.started_at)
@@ -15451,6 +15552,11 @@ def _goes_before(turn: Turn, spare: Turn, now: float) -> bool:
         return True
     is_among_people = turn.priority is spare.priority is Priority.PERSON
     return is_among_people and 2 * turn.rank(now)[1] + _LEAST_SAVED_SECONDS / 2 < spare.rank(now)[1]
+
+
+def _loads_first(other: Turn, turn: Turn) -> bool:
+    is_before_a_batch = other.priority is Priority.PERSON and turn.priority is Priority.BATCH and not turn.was_overdue
+    return other.is_loading or is_before_a_batch
 
 
 def _would_be_overtaken(turn: Turn) -> bool:
@@ -16018,7 +16124,7 @@ class Machine:
         # Those that the host is connected to.
         self.servers: dict[str, Server] = {}
         self.last_seen = Observation(at=0)
-        # Set by any look that finds a model.
+        # Set by any look that finds a model, and for one that is about to be loaded.
         self.has_a_model = asyncio.Event()
         self.queue = Queue(lambda: self.last_seen.listed_models)
         # Those that renew or end this worker's holds. The event loop itself holds a task only weakly.
@@ -16157,6 +16263,7 @@ class Machine:
         seen = replace(seen, lag_seconds=self.sampler.lag_seconds if self.sampler else 0)
         waiting = {turn.id: turn.lane.model[0] for turn in islice(self.queue.waiting(), MOST_HOLDS_OF_A_KIND)}
         seen = replace(seen, has_an_old_listing=any(isinstance(rows, OldListing) for rows in answers), waiting=waiting)
+        seen = replace(seen, persons_seconds=self.queue.line.persons_seconds(time.monotonic()))
         self.last_seen = seen = await self._described(seen, server, model)
         if any(listings.values()):
             self.has_a_model.set()
@@ -17186,6 +17293,8 @@ class LocalPlacer(Placer):
     async def _ask_for_placement(self) -> None:
         self._executor.keep_holding()
         await self._executor.play(Requested(self._executor.request, time.time()))
+        if self.placement and self.placement.settled_at is None:
+            self.server.machine.has_a_model.set()
 
     async def _place_again(self) -> None:
         await self._executor.look()
@@ -19639,7 +19748,7 @@ from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.executor import Executor
 
 # How long a request rests before it is planned again.
-_REST_SECONDS = {Symptom.RECALLED: 0, Symptom.BUSY: 0.5, Symptom.DEFERRED: 1}
+_REST_SECONDS = {Symptom.RECALLED: 0, Symptom.BUSY: 0.5, Symptom.DEFERRED: 0.5}
 _MOST_BUSY_SECONDS = 600
 # How often a slow reply is weighed again, and what a move has to save.
 _MOVE_SECONDS = 2
@@ -19651,7 +19760,7 @@ class Standing:
         self._executor, request = executor, executor.request
         self.place = executor.machine.queue.join(request.id, caller, (request.server, request.model))
         self._turn, self._busy_since = self.place.turn, 0.0
-        self._told = ""
+        self._told, self._put_off_since = "", 0.0
         self._yields, self._is_moving = 0, False
         self._watching: asyncio.Task[None] | None = None
 
@@ -19666,6 +19775,8 @@ class Standing:
         while True:
             if await self.place.wait(self._tell) or not has_looked:
                 await look()
+            put_off_seconds = time.monotonic() - self._put_off_since if self.place.put_off_for else 0
+            self._executor.request = replace(self._executor.request, put_off_seconds=put_off_seconds)
             if self._turn.stage is Stage.RECALLED:
                 self.place.step_back()
             elif await self._may_be_planned():
@@ -19762,7 +19873,8 @@ class Standing:
         executor, has_yielded = self._executor, self._turn.yields > self._yields
         self._yields = self._turn.yields
         causes = {Symptom.DEFERRED: failure.text, Symptom.BUSY: "a busy Ollama"}
-        self.place.put_off_for = causes.get(failure.symptom, "")
+        if (cause := causes.get(failure.symptom, "")) != self.place.put_off_for:
+            self.place.put_off_for, self._put_off_since = cause, time.monotonic()
         await executor.play(Released(executor.request))
         self.place.step_back(_REST_SECONDS[failure.symptom])
         if failure.symptom is Symptom.DEFERRED:
@@ -20716,7 +20828,7 @@ from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, LEAST_MOVE_BYTES, ST
 from gpu_scaler.core.planner.forecast import RequestNeeds
 from gpu_scaler.core.settings.typed_values import LOCAL
 from gpu_scaler.core.settings.valves import AdminValves
-from gpu_scaler.core.state.holds import OF_A_PROGRAM, OF_A_REQUEST, expire, holds_of
+from gpu_scaler.core.state.holds import LOADING, OF_A_PROGRAM, OF_A_REQUEST, expire, holds_of
 from gpu_scaler.core.state.ledger import Hold, HoldKind
 from gpu_scaler.core.state.observation import Observation
 from gpu_scaler.core.state.view import MachineView
@@ -20831,7 +20943,8 @@ class _Watch:
             await self._summarise(executor)
         if not (_rows_in(executor.observation) or is_awaited):
             return await self._rest(deployment)
-        has_company = any(row.vram_bytes for row in _rows_in(executor.observation)) or len(holding) > 1
+        is_loading = any(hold.size_bytes for hold in holds_of(ledger, *LOADING).values())
+        has_company = is_loading or any(row.vram_bytes for row in _rows_in(executor.observation)) or len(holding) > 1
         queues = [tenant for tenant in tenants if tenant.has_a_queue and (has_company or set(holding) - {tenant})]
         await self._until_something_moves(executor, queues, may_lead, is_urgent=has_company or bool(holding))
 
@@ -25689,5 +25802,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+5584898")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+6638aeb")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

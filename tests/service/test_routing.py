@@ -172,8 +172,13 @@ async def test_a_burst_spreads_out_once_the_queue_costs_more_than_a_load(two):
         await service.ask("count 1 5")
         await asyncio.gather(*(service.ask("count 1 5", f"chat {n}") for n in range(2)))
         assert loads(two) == [1, 0]
-        await asyncio.gather(*(service.ask("count 1 5", f"chat {n}") for n in range(2, 62)))
-    assert loads(two) == [1, 1] and len(two[1].chats) >= 3
+        # On a slow machine, the queue would otherwise drain as fast as the burst is routed.
+        two[0].holds_at_token = two[0].tokens_written
+        burst = asyncio.gather(*(service.ask("count 1 5", f"chat {n}") for n in range(2, 62)))
+        await until(lambda: len(two[1].chats) >= 3)
+        two[0].holds_at_token = None
+        assert all(answer.whole for answer in await burst)
+    assert loads(two) == [1, 1]
 
 
 @pytest.mark.parametrize("has_sensors", [True, False])

@@ -58,7 +58,6 @@ async def loop(crowd, client, model, tokens, is_over):
         await crowd.ask(client, model, tokens)
 
 
-@pytest.mark.xfail(reason="a known fault: the agents can get further turns before the person's model loads")
 @pytest.mark.parametrize("sensor", [True, slow(False)])
 async def test_two_agents_in_a_loop_keep_a_person_from_another_model_only_for_the_running_turn(start, sensor):
     ollama, serve = start(LARGE, MEDIUM, sensor=sensor)

@@ -75,7 +75,7 @@ class Machine:
         # Those that the host is connected to.
         self.servers: dict[str, Server] = {}
         self.last_seen = Observation(at=0)
-        # Set by any look that finds a model.
+        # Set by any look that finds a model, and for one that is about to be loaded.
         self.has_a_model = asyncio.Event()
         self.queue = Queue(lambda: self.last_seen.listed_models)
         # Those that renew or end this worker's holds. The event loop itself holds a task only weakly.
@@ -214,6 +214,7 @@ class Machine:
         seen = replace(seen, lag_seconds=self.sampler.lag_seconds if self.sampler else 0)
         waiting = {turn.id: turn.lane.model[0] for turn in islice(self.queue.waiting(), MOST_HOLDS_OF_A_KIND)}
         seen = replace(seen, has_an_old_listing=any(isinstance(rows, OldListing) for rows in answers), waiting=waiting)
+        seen = replace(seen, persons_seconds=self.queue.line.persons_seconds(time.monotonic()))
         self.last_seen = seen = await self._described(seen, server, model)
         if any(listings.values()):
             self.has_a_model.set()

@@ -209,6 +209,8 @@ class LocalPlacer(Placer):
     async def _ask_for_placement(self) -> None:
         self._executor.keep_holding()
         await self._executor.play(Requested(self._executor.request, time.time()))
+        if self.placement and self.placement.settled_at is None:
+            self.server.machine.has_a_model.set()
 
     async def _place_again(self) -> None:
         await self._executor.look()

@@ -18,7 +18,7 @@ from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.executor import Executor
 
 # How long a request rests before it is planned again.
-_REST_SECONDS = {Symptom.RECALLED: 0, Symptom.BUSY: 0.5, Symptom.DEFERRED: 1}
+_REST_SECONDS = {Symptom.RECALLED: 0, Symptom.BUSY: 0.5, Symptom.DEFERRED: 0.5}
 _MOST_BUSY_SECONDS = 600
 # How often a slow reply is weighed again, and what a move has to save.
 _MOVE_SECONDS = 2
@@ -30,7 +30,7 @@ class Standing:
         self._executor, request = executor, executor.request
         self.place = executor.machine.queue.join(request.id, caller, (request.server, request.model))
         self._turn, self._busy_since = self.place.turn, 0.0
-        self._told = ""
+        self._told, self._put_off_since = "", 0.0
         self._yields, self._is_moving = 0, False
         self._watching: asyncio.Task[None] | None = None
 
@@ -45,6 +45,8 @@ class Standing:
         while True:
             if await self.place.wait(self._tell) or not has_looked:
                 await look()
+            put_off_seconds = time.monotonic() - self._put_off_since if self.place.put_off_for else 0
+            self._executor.request = replace(self._executor.request, put_off_seconds=put_off_seconds)
             if self._turn.stage is Stage.RECALLED:
                 self.place.step_back()
             elif await self._may_be_planned():
@@ -141,7 +143,8 @@ class Standing:
         executor, has_yielded = self._executor, self._turn.yields > self._yields
         self._yields = self._turn.yields
         causes = {Symptom.DEFERRED: failure.text, Symptom.BUSY: "a busy Ollama"}
-        self.place.put_off_for = causes.get(failure.symptom, "")
+        if (cause := causes.get(failure.symptom, "")) != self.place.put_off_for:
+            self.place.put_off_for, self._put_off_since = cause, time.monotonic()
         await executor.play(Released(executor.request))
         self.place.step_back(_REST_SECONDS[failure.symptom])
         if failure.symptom is Symptom.DEFERRED:

@@ -22,7 +22,7 @@ from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, LEAST_MOVE_BYTES, ST
 from gpu_scaler.core.planner.forecast import RequestNeeds
 from gpu_scaler.core.settings.typed_values import LOCAL
 from gpu_scaler.core.settings.valves import AdminValves
-from gpu_scaler.core.state.holds import OF_A_PROGRAM, OF_A_REQUEST, expire, holds_of
+from gpu_scaler.core.state.holds import LOADING, OF_A_PROGRAM, OF_A_REQUEST, expire, holds_of
 from gpu_scaler.core.state.ledger import Hold, HoldKind
 from gpu_scaler.core.state.observation import Observation
 from gpu_scaler.core.state.view import MachineView
@@ -137,7 +137,8 @@ class _Watch:
             await self._summarise(executor)
         if not (_rows_in(executor.observation) or is_awaited):
             return await self._rest(deployment)
-        has_company = any(row.vram_bytes for row in _rows_in(executor.observation)) or len(holding) > 1
+        is_loading = any(hold.size_bytes for hold in holds_of(ledger, *LOADING).values())
+        has_company = is_loading or any(row.vram_bytes for row in _rows_in(executor.observation)) or len(holding) > 1
         queues = [tenant for tenant in tenants if tenant.has_a_queue and (has_company or set(holding) - {tenant})]
         await self._until_something_moves(executor, queues, may_lead, is_urgent=has_company or bool(holding))
 

@@ -71,7 +71,8 @@ def _is_simply_too_large(situation: Situation, plan: Plan) -> bool:
 
 def _cannot_be_bettered(situation: Situation, plan: Plan) -> bool:
     """Most requests end here, and cost no search."""
-    takes_from_others = (plan.displaced and situation.is_small_job) or plan.spilled_bytes()
+    should_spare_others = situation.is_small_job or situation.is_behind_a_person
+    takes_from_others = (plan.displaced and should_spare_others) or plan.spilled_bytes()
     is_whole = plan.layers >= situation.allowed_layers
     if plan.sizing and context_to_grow_to(situation) > plan.sizing.context:
         return False

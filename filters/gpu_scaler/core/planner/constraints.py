@@ -5,13 +5,14 @@ reloading for too little, or too soon. A request that waits is planned afresh, s
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from gpu_scaler.core.errors import FailureKind
 from gpu_scaler.core.memory.cards import Card
 from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, WAVER_BYTES, has_spilled
 from gpu_scaler.core.planner.situation import LONGEST_WAIT_SECONDS, Plan, Setback, Situation, Way
-from gpu_scaler.core.state.ledger import Cause, Lesson
+from gpu_scaler.core.state.ledger import Cause, HoldKind, Lesson
 from gpu_scaler.core.state.observation import Leeway
 from gpu_scaler.core.state.view import LESSON_SECONDS
 from vram_estimator.units import MIB
@@ -95,7 +96,10 @@ def _fits_beside_the_holds(situation: Situation, plan: Plan) -> bool:
         return False
     if plan.way is Way.KEEP:
         return sum(card.free_bytes for card in plan.memory.cards) >= plan.memory.claimed_bytes
-    return not plan.sizing.excess_bytes(plan.layers, plan.num_gpu, plan.memory, 100)
+    # A fit that missed by a hair would have to be undone at once.
+    doubt_bytes = plan.memory.noise_bytes if plan.way is Way.OWN_FIT and plan.layers < situation.total_layers else 0
+    memory = replace(plan.memory, claimed_bytes=plan.memory.claimed_bytes + doubt_bytes)
+    return not plan.sizing.excess_bytes(plan.layers, plan.num_gpu, memory, 100)
 
 
 def _does_what_no_count_can(situation: Situation, plan: Plan) -> bool:
@@ -352,6 +356,7 @@ def _is_no_bolder_than_ollama(situation: Situation, plan: Plan) -> bool:
 def _leaves_a_quiet_card_to_ollama(situation: Situation, plan: Plan) -> bool:
     unchanged = situation.unchanged
     makes_way = situation.is_small_job and any(map(situation.view.is_in_use, situation.neighbours))
+    makes_way |= situation.is_behind_a_person and any(other.is_busy for other in unchanged.displaced)
     if not situation.is_quiet or plan.chance < 1 or (makes_way and plan.layers <= unchanged.layers):
         return True
     is_beyond_ollama = plan.options != unchanged.options or bool(plan.leavers)
@@ -368,12 +373,23 @@ def _has_cooled_down(situation: Situation, plan: Plan) -> bool:
     has_ended = kept.made_at <= view.ledger.vacated_at > situation.now - seconds
     if has_ended or view.observation.asked_to_leave or any(not leaver.row for leaver in plan.leavers):
         return True
-    if view.fellow_holds() or view.other_loads():
+    if _has_made_do_beside_a_promise(situation):
+        return True
+    if (view.fellow_holds() and not view.request.is_a_batch) or view.other_loads():
         seconds = max(_LEAST_BUSY_SECONDS, _BUSY_COOLDOWNS * seconds)
     elif kept.cause is Cause.PRESSURE or plan.leavers or plan.options != unchanged.options:
         # The reading alone tells when the cause of these is over.
         return _has_room_lasted(situation, plan, situation.now - seconds)
     return situation.now - kept.made_at >= seconds and _has_room_lasted(situation, plan, situation.now - seconds)
+
+
+def _has_made_do_beside_a_promise(situation: Situation) -> bool:
+    """A program that has been promised less since then is still protected by that promise."""
+    kept, promises = situation.kept, situation.waiting_programs.values()
+    assert kept
+    is_for_a_promise = any(hold.kind is HoldKind.ORDER and hold.since <= kept.made_at for hold in promises)
+    is_first_raise = kept.cause is Cause.PRESSURE and not situation.state.wasted_raises
+    return situation.has_a_reading and is_for_a_promise and is_first_raise
 
 
 def _has_room_lasted(situation: Situation, plan: Plan, since: float) -> bool:
@@ -395,7 +411,7 @@ def _has_room_lasted(situation: Situation, plan: Plan, since: float) -> bool:
 
 
 def _is_over_soon(situation: Situation, plan: Plan) -> bool:
-    return not plan.awaited or situation.waited_seconds + plan.awaited.seconds_left < LONGEST_WAIT_SECONDS
+    return not plan.awaited or situation.awaited_seconds + plan.awaited.seconds_left < LONGEST_WAIT_SECONDS
 
 
 RESTRAINTS = (

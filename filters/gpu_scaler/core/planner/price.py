@@ -31,10 +31,13 @@ _HIDDEN_CARD_CHANCE = 0.25
 def tokens_ahead(situation: Situation, costs: Costs) -> float:
     """How far a plan is priced. A placement that has written many tokens will write as many again.
 
-    On a quiet card, this very reply has to repay a change. While something is awaited, no plan lasts any longer.
+    On a quiet card, this very reply has to repay a change. While something is awaited, or another person is being
+    answered, no plan lasts any longer.
     """
     if situation.is_background_work:
         return SMALL_JOB_TOKENS
+    if situation.is_behind_a_person:
+        return costs.usual_tokens
     is_a_blind_try = situation.kept and not situation.has_a_reading
     if situation.awaited or (situation.is_quiet and not is_a_blind_try):
         return costs.reply_tokens
@@ -42,12 +45,20 @@ def tokens_ahead(situation: Situation, costs: Costs) -> float:
 
 
 def _waiting(situation: Situation, plan: Plan, _: Costs) -> float:
-    """If the end cannot be foreseen, a request waits for as long as the next best plan would cost it."""
+    """If the end cannot be foreseen, a request waits for as long as the next best plan would cost it.
+
+    A batch that made do would go on doing so afterwards, in the way of people, so it loses nothing by waiting.
+    """
     if plan.awaited:
-        return situation.waited_seconds + plan.awaited.seconds_left
-    paces = (_pace_of(situation, other) for other in (*plan.leavers, *plan.displaced) if other.is_busy)
-    replies = ((p.reply_tokens or USUAL_REPLY_TOKENS) * (p.token_seconds or _USUAL_TOKEN_SECONDS) for p in paces)
-    return max(replies, default=0) / 2
+        return 0 if situation.view.request.is_a_batch else situation.awaited_seconds + plan.awaited.seconds_left
+    busy = (other for other in (*plan.leavers, *plan.displaced) if other.is_busy)
+    return max((_busy_seconds(situation, other) for other in busy), default=0)
+
+
+def _busy_seconds(situation: Situation, other: Occupant) -> float:
+    pace = _pace_of(situation, other)
+    usual_seconds = (pace.reply_tokens or USUAL_REPLY_TOKENS) * (pace.token_seconds or _USUAL_TOKEN_SECONDS)
+    return max(usual_seconds / 2, other.persons_seconds)
 
 
 def _expected(situation: Situation, plan: Plan, seconds_under: Callable[[int, int | None], float]) -> float:
@@ -59,9 +70,9 @@ def _expected(situation: Situation, plan: Plan, seconds_under: Callable[[int, in
 
 
 def _loading(situation: Situation, plan: Plan, costs: Costs) -> float:
-    """A load loses the prompt cache."""
+    """A load loses the prompt cache. Where one reply is all that counts, the cache is not relied on."""
     if plan.way is Way.KEEP:
-        return 0
+        return _expected(situation, plan, costs.reading_seconds) if situation.is_behind_a_person else 0
     loads = 2 if plan.way is Way.PROBE and plan.num_gpu != situation.allowed_layers else 1
     return loads * costs.load_seconds + _expected(situation, plan, costs.reading_seconds)
 
@@ -114,6 +125,8 @@ def _undoing(situation: Situation, plan: Plan, costs: Costs) -> float:
     view, awaited, context = situation.view, situation.awaited, plan.sizing.context if plan.sizing else 0
     if awaited and plan.layers < awaited.layers:
         return costs.move_seconds(awaited.layers, None)
+    if situation.is_behind_a_person and plan.way is not Way.KEEP and plan.layers < situation.unchanged.layers:
+        return costs.load_seconds
     if context >= view.asked_context or view.request.rung:
         will_ask_for_more = context == view.asked_context and asks_for_ever_more(situation)
         return costs.move_seconds(plan.layers, plan.num_gpu) if will_ask_for_more else 0

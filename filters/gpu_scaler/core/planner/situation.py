@@ -126,6 +126,8 @@ class Situation:
         self.view, self.now, self.valves, self.state = view, view.now, view.valves, view.state
         self.options, self.running, self.ceiling = options, running, ceiling
         self.setback, self.waited_seconds = setback, waited_seconds
+        # For what it awaits, it may have waited in line too.
+        self.awaited_seconds = waited_seconds + (view.request.put_off_seconds or 0)
         self.sizing = view.sizing(options)
         self.total_layers = self.sizing.total_layers if self.sizing else UNSIZED_LAYERS
         self.allowed_layers = self.total_layers if ceiling is None else min(ceiling, self.total_layers)
@@ -273,6 +275,15 @@ class Situation:
         # For a small model, less than a calm day's range can be a quarter of its layers.
         quarter_bytes = self.sizing.pricing.layer_bytes(self.total_layers) // 4
         return self.kept.is_lowered or given_back_bytes > min(CALM_RANGE_BYTES, max(WAVER_BYTES, quarter_bytes))
+
+    @cached_property
+    def is_behind_a_person(self) -> bool:
+        """Whether it needs memory that another model holds for a person's reply, which will end but does not yield."""
+        sizing, memory, whole = self.sizing, self.memory, self.allowed_layers
+        is_answering = any(other.is_busy and other.most_bytes and other.persons_seconds for other in self.neighbours)
+        if not (is_answering and self.has_a_reading and sizing and memory):
+            return False
+        return sizing.own_fit(memory) < whole or not sizing.spares_others(whole, memory, must_be_sure=False)
 
     @property
     def is_quiet(self) -> bool:

@@ -75,7 +75,8 @@ class Habits:
                 self._replies, self._busy_seconds, self._idle_seconds, self._has_flooded = 0, 0, 0, False
             self.served_at = now
         self.out += 1
-        self._has_flooded |= self.out > _MOST_OUT
+        # A person's requests pile up too, if they are kept waiting.
+        self._has_flooded |= self.out > _MOST_OUT and now - self.served_at < _PAUSE_SECONDS
 
     def note_use(self, seconds: float, is_whole: bool, now: float) -> None:
         """A request that is given up is no part of a loop: autocomplete and impatient people do that."""

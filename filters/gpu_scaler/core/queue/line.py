@@ -8,7 +8,7 @@ as it has slots, and as many again as spares, so that no slot stands empty. The 
 2. A client that has had nothing for PATIENCE_SECONDS goes before all others, for one request, which yields to nobody.
 3. A spare has not begun, so it is called back at no cost when somebody should go before it.
 4. A model that has to push out another waits until that has drained. Background work does so only once it has waited
-   many times as long as the swap takes.
+   many times as long as the swap takes, and begins no load while a person needs one.
 5. A reply yields where that costs less than the wait for it, and only a few times.
 """
 
@@ -222,6 +222,15 @@ class Line:
     def others_with_work(self, turn: Turn, now: float) -> list[Lane]:
         return [lane for lane in self.lanes.values() if lane is not turn.lane and lane.best_priority(now) is not None]
 
+    def persons_seconds(self, now: float) -> dict[Model, float]:
+        """For each model that is answering people, how long the longest of those replies will still take."""
+        seconds: dict[Model, float] = {}
+        for model, lane in self.lanes.items():
+            for turn in lane.present(now):
+                if turn.priority is Priority.PERSON and turn.started_at is not None:
+                    seconds[model] = max(seconds.get(model, _OVERLAP_SECONDS), turn.seconds_left(now))
+        return seconds
+
     def may_load(
         self, turn: Turn, rivals: Iterable[Model], listed: Collection[Model], is_blind: bool, now: float
     ) -> bool:
@@ -229,7 +238,9 @@ class Line:
         lane, others = turn.lane, self.others_with_work(turn, now)
         if any(each.is_loading for each in lane.turns):
             return True
-        if any(each.is_loading and other.model not in listed for other in others for each in other.turns):
+        to_be_loaded = [each for other in others if other.model not in listed for each in other.turns]
+        to_be_loaded += (head for other in self.lanes.values() if other.model not in listed for head in other.heads())
+        if any(each.lane is not lane and _loads_first(each, turn) for each in to_be_loaded):
             # Ollama loads one model at a time, and only afterwards can it be seen what that leaves.
             self.step_back(turn, now, rest_seconds=_PLANNING_SECONDS / 2)
             return False
@@ -309,6 +320,9 @@ class Line:
         claims: list[Turn] = []
         for lane in self.lanes.values():
             present = self._follow(lane, now)
+            if any(turn.stage is Stage.PLANNED for turn in present):
+                # Its rivals have drained for it, and must not fill again while it is planned.
+                closed |= lane.rivals
             claims += (head for head in lane.heads() if max(head.rests_until, lane.rests_until) <= now)
             claims += (
                 turn for turn in present if turn.stage is Stage.SENT and (turn.is_loading or not turn.started_at)
@@ -494,6 +508,11 @@ def _goes_before(turn: Turn, spare: Turn, now: float) -> bool:
         return True
     is_among_people = turn.priority is spare.priority is Priority.PERSON
     return is_among_people and 2 * turn.rank(now)[1] + _LEAST_SAVED_SECONDS / 2 < spare.rank(now)[1]
+
+
+def _loads_first(other: Turn, turn: Turn) -> bool:
+    is_before_a_batch = other.priority is Priority.PERSON and turn.priority is Priority.BATCH and not turn.was_overdue
+    return other.is_loading or is_before_a_batch
 
 
 def _would_be_overtaken(turn: Turn) -> bool:

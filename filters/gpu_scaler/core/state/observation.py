@@ -61,6 +61,8 @@ class Request:
     is_a_return: bool = False
     # It waits for a game to end, unless its model is whole beside that.
     is_a_batch: bool = False
+    # How long it has been put off, in line, for an image or a starting program. None if it stands in no line.
+    put_off_seconds: float | None = None
 
     def options_under(self, description: Description) -> RunnerOptions:
         """The user's, over the Modelfile's."""
@@ -86,6 +88,8 @@ class Occupant:
     # Per card, if that was measured.
     held_bytes: tuple[int, ...] = ()
     is_busy: bool = False
+    # How long a person's reply will keep it busy, where the line knows of one.
+    persons_seconds: float = 0
     is_pinned: bool = False
     used_at: float = 0
     # Its line of /api/ps, if it is one of Ollama's models.
@@ -132,6 +136,8 @@ class Observation:
     asked_to_leave: frozenset[str] = frozenset()
     # By request, the server for which it waits in this worker's line.
     waiting: Mapping[str, str] = field(default_factory=dict)
+    # By server and model, how long the people's replies that have left that line will still take.
+    persons_seconds: Mapping[tuple[str, str], float] = field(default_factory=dict)
 
     @property
     def listed_bytes(self) -> int:

@@ -96,6 +96,7 @@ class MachineView:
             most_bytes=max(least_bytes, 0 if is_exact or not row.vram_bytes else row.vram_bytes + DRIVER_CONTEXT_BYTES),
             held_bytes=held_bytes if len(held_bytes) == len(self.observation.reading or ()) else (),
             is_busy=overstays or self._is_busy(server_key, row.name, *keys),
+            persons_seconds=max(self.observation.persons_seconds.get((server_key, name), 0) for name in row.names),
             is_pinned=not row.names.isdisjoint(self.valves.pins),
             used_at=max(state.used_at, used_by_others_at if used_by_others_at <= self.now else 0),
             row=row,

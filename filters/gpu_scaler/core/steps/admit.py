@@ -73,13 +73,25 @@ def _decided(choice: Choice, event: Requested) -> Outcome:
         return Outcome((Defer("a game to end"),))
     if not view.observation.survey and _would_use_more_memory(choice):
         return Outcome((AskTenants(),))
+    if _would_be_raised_beside_a_load(choice):
+        return Outcome((Wait(),))
     if not (choice.best and (awaited := choice.best.plan.awaited)):
         return carry_out(choice)
     note_weighing(choice)
     # Its model may have to leave for the very job that it is waiting for.
     view.ledger.holds.pop(view.request.id, None)
-    line = Noted(f"The reply waits for {awaited.what}, since it would be slow meanwhile", Audience.USER)
+    what = f"{awaited.what}, since it would be slow meanwhile"
+    if view.request.put_off_seconds is not None:
+        return Outcome((Defer(what),))
+    line = Noted(f"The reply waits for {what}", Audience.USER)
     return Outcome((Wait(replace(event, is_explained=True)),), () if event.is_explained else (line,))
+
+
+def _would_be_raised_beside_a_load(choice: Choice) -> bool:
+    """It would get what that load leaves, and keep it for long after the other model had gone idle."""
+    situation, best = choice.situation, choice.best
+    is_a_raise = best is not None and not situation.must_change and best.plan.layers > choice.unchanged.plan.layers
+    return is_a_raise and bool(situation.view.other_loads()) and situation.waited_seconds < _LOAD_WAIT_SECONDS
 
 
 def _waits_for_a_game(choice: Choice) -> bool:
