@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.3.0+6638aeb
+version: 0.3.0+66a7c78
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -1418,6 +1418,7 @@ SOURCES["vram_estimator.settings"] = r'''
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from vram_estimator.engines import Engine, EngineTraits, engine_for
 from vram_estimator.profile import Attention, Profile
@@ -1442,6 +1443,7 @@ _FLASH_HEAD_SIZES = (40, 64, 72, 80, 96, 112, 128, 256)
 _FLASH_QUERY_GROUPS = {(192, 128): 8, (320, 256): 32, (512, 512): 2, (576, 512): 2}
 
 
+@lru_cache(maxsize=16)
 def parse_version(text: str) -> tuple[int, ...]:
     if not (match := re.fullmatch(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?(?:[-+].*)?", text.strip().lower())):
         raise InputError(f"{text[:40]!r} is not an Ollama version; write it like 0.24.0")
@@ -16084,6 +16086,7 @@ from gpu_scaler.tenants.tenant import Tenant
 ResultT = TypeVar("ResultT")
 # The watcher lists the models every 2 s.
 _RECENT_SECONDS = 4
+_MOMENT_SECONDS = 0.05
 
 
 def ledger_key(server: str, source: Source) -> str:
@@ -16134,6 +16137,8 @@ class Machine:
         self._sensor_set_aside = Backoff()
         self._rests: dict[str, Backoff] = defaultdict(Backoff)
         self._listings: dict[str, Listing] = {}
+        # A reading, and when the cards were last found to be so.
+        self._confirmed: tuple[Reading, float] = (), 0
         # Pairs of addresses that have been seen to lead to one Ollama.
         self._twins: set[frozenset[str]] = set()
 
@@ -16278,12 +16283,21 @@ class Machine:
         residents = await server.catalog.with_twins(server.client, model, residents)
         return replace(seen, model=facts, listings={**seen.listings, server.key: residents})
 
+    async def _is_still(self, reading: Reading) -> bool:
+        """Requests that leave the line one right after another share a reading."""
+        at = time.monotonic()
+        if len(self.queue.places) > 1 and self._confirmed[0] is reading and at - self._confirmed[1] < _MOMENT_SECONDS:
+            return True
+        if is_the_same := await self._reading(True, False) == reading:
+            self._confirmed = reading, at
+        return is_the_same
+
     async def glance(self, server: Server, model: str) -> Observation:
         """A look that spares the call to /api/ps: a model that is whole cannot move without the reading showing it."""
         at, seen = time.time(), self.last_seen
         row = seen.row_of(server.key, model) if 0 <= at - seen.at < _RECENT_SECONDS else None
         is_staying = row is not None and row.expires_at > at + _RECENT_SECONDS and 0 < row.size_bytes == row.vram_bytes
-        if is_staying and seen.reading and await self._reading(True, False) == seen.reading:
+        if is_staying and seen.reading and await self._is_still(seen.reading):
             return await self._described(replace(seen, at=at), server, model)
         return await self.look(server, model)
 '''
@@ -25802,5 +25816,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+6638aeb")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+66a7c78")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

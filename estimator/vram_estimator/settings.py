@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from vram_estimator.engines import Engine, EngineTraits, engine_for
 from vram_estimator.profile import Attention, Profile
@@ -26,6 +27,7 @@ _FLASH_HEAD_SIZES = (40, 64, 72, 80, 96, 112, 128, 256)
 _FLASH_QUERY_GROUPS = {(192, 128): 8, (320, 256): 32, (512, 512): 2, (576, 512): 2}
 
 
+@lru_cache(maxsize=16)
 def parse_version(text: str) -> tuple[int, ...]:
     if not (match := re.fullmatch(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?(?:[-+].*)?", text.strip().lower())):
         raise InputError(f"{text[:40]!r} is not an Ollama version; write it like 0.24.0")

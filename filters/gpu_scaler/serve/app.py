@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import logging
 import secrets
 import signal
@@ -43,6 +44,7 @@ else:
 PARTING_SECONDS = 600
 _LAST_CALL_SECONDS = 10
 _MOST_KNOCKING = 1024
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 _EVERYWHERE = ("0.0.0.0", "::")
 _ROUTES = {route.path: route for route in (*ROUTES, COUNT_TOKENS)}
 _OWN_UPSTREAM = "is gpu-scaler serve, and not Ollama. Give Ollama's own address with --ollama"
@@ -217,5 +219,8 @@ def serve(source: SettingsSource) -> None:
     log.setLevel(logging.INFO)
     # Its errors quote what a client has sent.
     logging.getLogger("aiohttp.server").addFilter(lambda record: "BadHttp" not in repr(record.exc_info))
+    # Each collection would go through all that was imported, and through every request that waits.
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(_serve(settings, source))
