@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.3.0+66a7c78
+version: 0.3.0+aa511e5
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -7542,6 +7542,342 @@ def choose_context(rungs: list[int], required: int, largest: int, fits_wholly: C
     return next((rung for rung in reversed(longer) if fits_wholly(rung)), required)
 '''
 
+SOURCES["vram_estimator.hardware"] = r'''
+"""Cards and RAM by their names, as their makers rate them."""
+
+import re
+from typing import NamedTuple
+
+from vram_estimator.units import GIB, InputError
+
+# Each card's name, then the GiB and the GB/s of each of its variants, the most usual first.
+# Where one name is sold with several speeds of memory, the usual lower one is given.
+_CARDS = """
+1050 ti 4/112; 1060 6/192 3/192 5/160; 1070 8/256; 1070 ti 8/256; 1080 8/320; 1080 ti 11/484; 1650 4/128;
+1650 super 4/192; 1660 6/192; 1660 super 6/336; 1660 ti 6/288; 2060 6/336 12/336; 2060 super 8/448; 2070 8/448;
+2070 super 8/448; 2080 8/448; 2080 super 8/496; 2080 ti 11/616; 3050 8/224 6/168; 3060 12/360 8/240; 3060 ti 8/448;
+3070 8/448; 3070 ti 8/608; 3080 10/760 12/912; 3080 ti 12/912; 3090 24/936; 3090 ti 24/1008; 4060 8/272;
+4060 ti 16/288 8/288; 4070 12/504; 4070 super 12/504; 4070 ti 12/504; 4070 ti super 16/672; 4080 16/717;
+4080 super 16/736; 4090 24/1008; 5050 8/320; 5060 8/448; 5060 ti 16/448 8/448; 5070 12/672; 5070 ti 16/896; 5080 16/960;
+5090 32/1792 24/1344;
+
+1060 laptop 6/192; 1070 laptop 8/256; 1080 laptop 8/320; 1650 laptop 4/128; 1650 ti laptop 4/160; 1660 ti laptop 6/288;
+2050 laptop 4/96; 2060 laptop 6/264; 2070 laptop 8/384; 2070 super laptop 8/352; 2080 laptop 8/384;
+2080 super laptop 8/352; 3050 laptop 4/192 6/132; 3050 ti laptop 4/176; 3060 laptop 6/336; 3070 laptop 8/448;
+3070 ti laptop 8/448; 3080 laptop 16/448 8/448; 3080 ti laptop 16/512; 4050 laptop 6/192; 4060 laptop 8/256;
+4070 laptop 8/256; 4080 laptop 12/432; 4090 laptop 16/576; 5050 laptop 8/384; 5060 laptop 8/384; 5070 laptop 8/384;
+5070 ti laptop 12/672; 5080 laptop 16/896; 5090 laptop 24/896; pro 3000 laptop 12/672;
+
+titan rtx 24/672; quadro 4000 8/416; quadro 5000 16/448; quadro 6000 24/672; quadro 8000 48/672; a1000 8/192;
+a2000 12/288 6/288; a4000 16/448; a4500 20/640; a5000 24/768; a5500 24/768; a6000 48/768; 2000 ada 16/224;
+4000 ada 20/360; 4000 sff ada 20/280; 4500 ada 24/432; 5000 ada 32/576; 6000 ada 48/960; pro 2000 16/288;
+pro 4000 24/672; pro 4000 sff 24/432; pro 4500 32/896; pro 5000 48/1344; pro 6000 96/1792; pro 6000 server 96/1597;
+p4 8/192; p40 24/346; p100 16/732 12/549; v100 32/900 16/900; t4 16/320; a2 16/200; a10 24/600; a30 24/933; a40 48/696;
+a100 80/1935 40/1555; l4 24/300; l40 48/864; l40s 48/864; h100 80/3350 94/3900; h100 pcie 80/2000; h200 141/4800;
+gb10 128/273;
+
+rx 570 4/224 8/224; rx 580 8/256; rx 590 8/256; vega 56 8/410; vega 64 8/484; radeon vii 16/1024; 5500 xt 8/224 4/224;
+5600 xt 6/288; 5700 8/448; 5700 xt 8/448; 6400 4/128; 6500 xt 4/144; 6600 8/224; 6600 xt 8/256; 6650 xt 8/280;
+6700 10/320; 6700 xt 12/384; 6750 xt 12/432; 6800 16/512; 6800 xt 16/512; 6900 xt 16/512; 6950 xt 16/576; 7600 8/288;
+7600 xt 16/288; 7700 xt 12/432; 7800 xt 16/624; 7900 gre 16/576; 7900 xt 20/800; 7900 xtx 24/960; 9060 8/288;
+9060 xt 16/320 8/320; 9070 16/640; 9070 gre 12/432; 9070 xt 16/640; 6600 laptop 8/224; 6700 laptop 10/320 8/224;
+6800 laptop 12/384 8/256; 7600 laptop 8/256; 7600 xt laptop 8/288; 7700 laptop 8/288; 8060 laptop 128/256; w6800 32/512;
+w7800 32/576 48/864; w7900 48/864; r9700 32/640; mi50 16/1024 32/1024; mi60 32/1024; mi100 32/1200; mi210 64/1600;
+
+arc a40 6/192; a310 4/124; a380 6/186; a580 8/512; a750 8/512; a770 16/512 8/512; b570 10/380; b580 12/456;
+b50 16/224; b60 24/456
+"""
+_VARIANT_WORDS = ("ti", "super", "xt", "xtx", "gre", "ada", "laptop")
+_MOST_BYTES_PER_SECOND = 1e14
+_BYTES_PER_TRANSFER, _USUAL_CHANNELS = 8, 2
+
+
+class RatedCard(NamedTuple):
+    size_bytes: int
+    bytes_per_second: float
+
+
+def _listed_cards() -> dict[frozenset[str], list[RatedCard]]:
+    cards = {}
+    for entry in _CARDS.split(";"):
+        variants = re.findall(r"(\d+)/(\d+)", entry)
+        words = frozenset(word for word in entry.split() if "/" not in word)
+        cards[words] = [RatedCard(int(gib) * GIB, int(rate) * 1e9) for gib, rate in variants]
+    return cards
+
+
+_LISTED = _listed_cards()
+
+
+def rated_card(name: str, size_bytes: int = 0) -> RatedCard | None:
+    """As people or drivers name it: `rtx3060ti`, `RTX 4060 Ti 8GB`, `NVIDIA GeForce RTX 4070 Laptop GPU`."""
+    text = name[:200].lower()
+    # The Max-Q of an RTX PRO 6000 is a desktop card.
+    text = re.sub(r"mobile|embedded|(?<!blackwell )max.q|(?:(?<=\d{4})m|(?<=[678]\d{3})s)\b", " laptop ", text)
+    if stated := re.search(r"(?<![a-z\d])(\d{1,3}) ?gi?b?\b", text):
+        text, size_bytes = text.replace(stated[0], " "), int(stated[1]) * GIB
+    words = set(re.findall(r"[a-z]+\d+s?\b|\d+|[a-z]+", re.sub(r"([rg]tx|rx)(?=\d)", r"\1 ", text)))
+    variant_words = words.intersection(_VARIANT_WORDS)
+    if not (known := max((key for key in _LISTED if variant_words <= key <= words), key=len, default=None)):
+        return None
+    variants = _LISTED[known]
+    card = min(variants, key=lambda each: abs(each.size_bytes - size_bytes)) if size_bytes else variants[0]
+    return card._replace(size_bytes=size_bytes) if stated else card
+
+
+def _stated_bandwidth(text: str) -> float | None:
+    if not (found := re.fullmatch(r"\s*(\d{1,6}(?:\.\d{1,6})?)\s*(?:([gt])i?b?(?:/s|ps)?)?\s*", text.lower())):
+        return None
+    bytes_per_second = float(found[1]) * (1e12 if found[2] == "t" else 1e9)
+    return bytes_per_second if 0 < bytes_per_second <= _MOST_BYTES_PER_SECOND else None
+
+
+def parse_gpu_speed(text: str) -> float:
+    """A card's name or its bandwidth. A bare number that is a card's, such as 4090, means that card."""
+    if found := (card.bytes_per_second if (card := rated_card(text)) and "/" not in text else _stated_bandwidth(text)):
+        return found
+    raise InputError(f"the card {text[:60]!r} is not known here; give its bandwidth, like 448GB/s")
+
+
+def parse_ram_speed(text: str) -> float:
+    """A bandwidth, or a kind such as `DDR5-6000`, which has two channels unless it ends like `x4`."""
+    if kind := re.fullmatch(r"\s*(?:lp)?ddr\dx?[\s-]*([1-9]\d{2,4})\s*(?:x\s*([1-9]\d?))?\s*", text.lower()):
+        return int(kind[1]) * 1e6 * _BYTES_PER_TRANSFER * int(kind[2] or _USUAL_CHANNELS)
+    if found := _stated_bandwidth(text):
+        return found
+    raise InputError(f"{text[:60]!r} is no speed of RAM; write it like DDR5-6000, DDR4-3200x4 or 80GB/s")
+'''
+
+SOURCES["vram_estimator.speed"] = r'''
+"""How fast a model reads and writes. Writing a token reads each weight that is at work once, so bandwidth decides.
+
+docs/benchmarks.md names the measurements that set the constants.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from vram_estimator.cache import attended_cells
+from vram_estimator.pricing import Pricing
+from vram_estimator.profile import Block
+from vram_estimator.towers import Tower
+
+# The share of its rated bandwidth that is reached.
+_GPU_SHARE, _RAM_SHARE = 0.9, 0.6
+# A block whose experts lie in RAM hands its work to the CPU and back, and so counts as this many.
+_SPLIT_BLOCK_STEPS = 3
+# A prompt is read this many times faster than a reply is written.
+GPU_READING_SPEED_UP, CPU_READING_SPEED_UP = 45, 5
+# With any layer on the GPU, the weights in RAM are copied to it for each batch of a prompt.
+_BUS_BYTES_PER_SECOND = 16e9
+_LOAD_START_SECONDS, _DISK_BYTES_PER_SECOND = 2, 1.5e9
+# Machines with the same ratings differ by about this factor, either way.
+_SPREAD = 1.25
+_SHORT_CHAT_TOKENS = 500
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What is read for one token."""
+
+    gpu_bytes: float = 0
+    ram_bytes: float = 0
+    # Blocks on the GPU, each of which takes a moment however small it is.
+    gpu_steps: float = 0
+    # All the weights that lie in RAM, at work or not.
+    ram_weights_bytes: float = 0
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Of a machine, with bandwidths as their makers rate them. By default: a middling card and two channels of RAM."""
+
+    gpu_bytes_per_second: float = 400e9
+    ram_bytes_per_second: float = 64e9
+    step_seconds: float = 50e-6
+    # How many times longer than usual reading a prompt takes.
+    reading_factor: float = 1
+
+    def with_a_slower_card(self, factor: float) -> "Speeds":
+        return replace(
+            self, gpu_bytes_per_second=self.gpu_bytes_per_second / factor, step_seconds=self.step_seconds * factor
+        )
+
+    def gpu_seconds(self, traffic: Traffic) -> float:
+        return traffic.gpu_bytes / (_GPU_SHARE * self.gpu_bytes_per_second) + traffic.gpu_steps * self.step_seconds
+
+    def ram_seconds(self, traffic: Traffic) -> float:
+        return traffic.ram_bytes / (_RAM_SHARE * self.ram_bytes_per_second)
+
+    def token_seconds(self, traffic: Traffic) -> float:
+        return self.gpu_seconds(traffic) + self.ram_seconds(traffic)
+
+    def reading_seconds(self, traffic: Traffic, tokens: int, batch: int) -> float:
+        """`traffic` is that of a token halfway through the prompt."""
+        if not traffic.gpu_bytes:
+            return tokens * self.ram_seconds(traffic) / CPU_READING_SPEED_UP
+        all_on_the_gpu = replace(traffic, gpu_bytes=traffic.gpu_bytes + traffic.ram_bytes)
+        copying_seconds = traffic.ram_weights_bytes / _BUS_BYTES_PER_SECOND / batch
+        return (
+            self.reading_factor * tokens * (self.gpu_seconds(all_on_the_gpu) / GPU_READING_SPEED_UP + copying_seconds)
+        )
+
+    def picture_seconds(self, tower: Tower, is_in_ram: bool) -> float:
+        """A vision tower reads a picture's patches as a model does a prompt."""
+        if is_in_ram:
+            return tower.patches * self.ram_seconds(Traffic(ram_bytes=tower.weights_bytes)) / CPU_READING_SPEED_UP
+        return tower.patches * self.gpu_seconds(Traffic(tower.weights_bytes)) / GPU_READING_SPEED_UP
+
+
+def usual_load_seconds(size_bytes: float) -> float:
+    return _LOAD_START_SECONDS + size_bytes / _DISK_BYTES_PER_SECOND
+
+
+def _filled_share(pricing: Pricing, block: Block, filled_tokens: int) -> float:
+    """Of a block's cache. A recurrent state is read whole."""
+    if not block.attention:
+        return 1
+    profile, slides = pricing.profile, block.attention.sliding
+    read_tokens = min(filled_tokens, profile.window_tokens) if slides else filled_tokens
+    return min(1, read_tokens / attended_cells(profile, pricing.run, slides)) / pricing.run.slots
+
+
+def traffic_of(pricing: Pricing, layers: int, filled_tokens: int = 0, moves_experts_first: bool = False) -> Traffic:
+    """With this many layers on the GPU, and this many tokens in the context.
+
+    With `moves_experts_first`, `layers` only says how much of the card is taken, as for llama-server's own fit.
+    """
+    profile, total = pricing.profile, pricing.total_layers
+    blocks, offloaded_blocks = profile.blocks, pricing.settings.cpu_expert_blocks
+    missing_bytes = 0
+    if moves_experts_first and layers:
+        missing_bytes = pricing.layer_bytes(total) - pricing.layer_bytes(layers)
+        dense_bytes = pricing.layer_bytes(total) - sum(block.expert_bytes for block in blocks)
+        layers = min(total, total * pricing.layer_bytes(layers) // dense_bytes)
+    has_output = layers >= total or (layers > 0 and pricing.run.engine.traits.output_moves_first)
+    first_on_gpu = len(blocks) - (layers - has_output)
+    gpu_bytes = float(profile.output_matrix_bytes if has_output else 0)
+    ram_bytes, steps, ram_weights_bytes = profile.output_matrix_bytes - gpu_bytes, 0, 0
+    for index, block in enumerate(blocks[: len(blocks) - profile.prediction_blocks]):
+        cache_bytes = pricing.block_caches[index] * _filled_share(pricing, block, filled_tokens)
+        dense_bytes, used_share = block.weights_bytes - block.expert_bytes, block.experts_used / max(1, block.experts)
+        is_in_ram = index < max(first_on_gpu, offloaded_blocks)
+        experts_in_ram_bytes = block.expert_bytes if is_in_ram else min(block.expert_bytes, max(0, missing_bytes))
+        missing_bytes -= experts_in_ram_bytes
+        ram_bytes += experts_in_ram_bytes * used_share
+        gpu_bytes += (block.expert_bytes - experts_in_ram_bytes) * used_share
+        ram_weights_bytes += experts_in_ram_bytes
+        if index < first_on_gpu:
+            ram_bytes, ram_weights_bytes = ram_bytes + dense_bytes + cache_bytes, ram_weights_bytes + dense_bytes
+        else:
+            gpu_bytes += dense_bytes + cache_bytes
+            steps += _SPLIT_BLOCK_STEPS if experts_in_ram_bytes else 1
+    return Traffic(gpu_bytes, ram_bytes, steps, ram_weights_bytes)
+
+
+class Rate(NamedTuple):
+    """Tokens a second."""
+
+    in_a_short_chat: float
+    # With the context full, on a machine that is slow for its ratings.
+    least: float
+    most: float
+
+
+def rate_of(pricing: Pricing, layers: int, speeds: Speeds) -> Rate:
+    short, full = (
+        1 / speeds.token_seconds(traffic_of(pricing, layers, tokens))
+        for tokens in (min(_SHORT_CHAT_TOKENS, pricing.run.context), pricing.run.context)
+    )
+    return Rate(short, full / _SPREAD, short * _SPREAD)
+'''
+
+SOURCES["gpu_scaler.core.planner.costs"] = r'''
+"""How long a load, a prompt, a picture and a token take on a server. steps/learn.py corrects that by its replies."""
+
+from functools import lru_cache
+
+from gpu_scaler.core.memory.cards import Reading
+from gpu_scaler.core.memory.model import Sizing
+from gpu_scaler.core.state.ledger import Pace, ServerState
+from gpu_scaler.core.state.view import ModelView
+from vram_estimator.hardware import rated_card
+from vram_estimator.speed import Speeds, Traffic, traffic_of, usual_load_seconds
+
+USUAL_REPLY_TOKENS, SMALL_JOB_TOKENS = 300, 20
+# A few short replies say little of the next.
+_LEAST_REPLY_TOKENS = 100
+# A chat goes on, so a placement is priced over several replies.
+CHAT_TOKENS = 2000
+# No card is so slow that RAM comes nearer to it than this, whatever a disturbed reply has shown.
+_LEAST_GPU_LEAD = 3
+# What has spilled is read over the bus, which is 14 to 40 times slower than a card's own memory.
+_SPILL_SLOWDOWN = 24
+USUAL_SPEEDS = Speeds()
+_rated_card = lru_cache(maxsize=16)(rated_card)
+
+
+def rated_bytes_per_second(cards: Reading) -> float | None:
+    """Of the largest card, if its name is known."""
+    largest = max(cards, key=lambda card: card.total_bytes, default=None)
+    rated = _rated_card(largest.name, largest.total_bytes) if largest else None
+    return rated.bytes_per_second if rated else None
+
+
+def speeds_of(server: ServerState, reading: Reading | None) -> Speeds:
+    if server.gpu_slowness:
+        known = USUAL_SPEEDS.with_a_slower_card(server.gpu_slowness)
+    else:
+        known = Speeds(rated_bytes_per_second(reading or ()) or USUAL_SPEEDS.gpu_bytes_per_second)
+    ram_bytes_per_second = USUAL_SPEEDS.ram_bytes_per_second / (server.ram_slowness or 1)
+    ram_bytes_per_second = min(ram_bytes_per_second, known.gpu_bytes_per_second / _LEAST_GPU_LEAD)
+    return Speeds(known.gpu_bytes_per_second, ram_bytes_per_second, known.step_seconds, server.reading_slowness or 1)
+
+
+class Costs:
+    """For one request's model under one set of options. A `num_gpu` of None is Ollama's own fit."""
+
+    def __init__(self, view: ModelView, sizing: Sizing) -> None:
+        self._sizing, self._speeds = sizing, speeds_of(view.server, view.observation.reading)
+        self._prompt_tokens = min(view.request.prompt_tokens, sizing.context)
+        pace, self._pictures = view.state.pace or Pace(), view.request.pictures
+        self.load_seconds = pace.load_seconds or usual_load_seconds(sizing.pricing.profile.file_bytes)
+        self.usual_tokens = max(SMALL_JOB_TOKENS, pace.reply_tokens or USUAL_REPLY_TOKENS)
+        self.reply_tokens = max(_LEAST_REPLY_TOKENS, self.usual_tokens)
+
+    def token_seconds(self, layers: int, num_gpu: int | None) -> float:
+        return self._speeds.token_seconds(traffic_under(self._sizing, layers, num_gpu, self._prompt_tokens))
+
+    def spill_seconds(self, layers: int, num_gpu: int | None) -> float:
+        """What a token would take longer if all that is on the cards had spilled."""
+        gpu_bytes = traffic_under(self._sizing, layers, num_gpu, self._prompt_tokens).gpu_bytes
+        return _SPILL_SLOWDOWN * self._speeds.gpu_seconds(Traffic(gpu_bytes))
+
+    def reading_seconds(self, layers: int, num_gpu: int | None) -> float:
+        traffic = traffic_under(self._sizing, layers, num_gpu, self._prompt_tokens // 2)
+        return self._speeds.reading_seconds(traffic, self._prompt_tokens, self._sizing.pricing.run.batch)
+
+    def move_seconds(self, layers: int, num_gpu: int | None) -> float:
+        """A load loses the prompt cache."""
+        return self.load_seconds + self.reading_seconds(layers, num_gpu)
+
+    def reply_seconds(self, layers: int, num_gpu: int | None) -> float:
+        """With the request's pictures. Under a partial count, Ollama from 0.30 on encodes those on the CPU."""
+        pricing = self._sizing.pricing
+        tower = pricing.profile.projector or pricing.profile.tower
+        is_in_ram = not layers or (
+            num_gpu is not None and layers < pricing.total_layers and self._sizing.engine.fits_itself
+        )
+        picture_seconds = self._speeds.picture_seconds(tower, is_in_ram) if tower and self._pictures else 0
+        return self.reply_tokens * self.token_seconds(layers, num_gpu) + self._pictures * picture_seconds
+
+
+@lru_cache(maxsize=64)
+def traffic_under(sizing: Sizing, layers: int, num_gpu: int | None, filled_tokens: int) -> Traffic:
+    moves_experts_first = num_gpu is None and sizing.scheduler.offloads_experts
+    return traffic_of(sizing.pricing, min(layers, sizing.total_layers), filled_tokens, moves_experts_first)
+'''
+
 SOURCES["gpu_scaler.core.planner.situation"] = r'''
 """What a plan is, and the situation that it is made for. Each figure of a situation is worked out once."""
 
@@ -7554,6 +7890,7 @@ from gpu_scaler.core.errors import FailureKind
 from gpu_scaler.core.memory.cards import Card, Memory, is_the_ram
 from gpu_scaler.core.memory.model import RunnerOptions, Sizing
 from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, WAVER_BYTES
+from gpu_scaler.core.planner.costs import Costs
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.holds import OF_A_PROGRAM, holds_of
 from gpu_scaler.core.state.ledger import UNSIZED_LAYERS, WHOLE_CARD_BYTES, Cause, Hold, HoldKind, Placement, doubled
@@ -7825,8 +8162,9 @@ class Situation:
     def is_behind_a_person(self) -> bool:
         """Whether it needs memory that another model holds for a person's reply, which will end but does not yield."""
         sizing, memory, whole = self.sizing, self.memory, self.allowed_layers
-        is_answering = any(other.is_busy and other.most_bytes and other.persons_seconds for other in self.neighbours)
-        if not (is_answering and self.has_a_reading and sizing and memory):
+        seconds = max((each.persons_seconds for each in self.neighbours if each.is_busy and each.most_bytes), default=0)
+        # Making do costs a second load, so it cannot pay for a shorter wait.
+        if not (self.has_a_reading and sizing and memory) or seconds <= Costs(self.view, sizing).load_seconds:
             return False
         return sizing.own_fit(memory) < whole or not sizing.spares_others(whole, memory, must_be_sure=False)
 
@@ -7952,6 +8290,8 @@ _PLENTY_BYTES, _BEYOND_DOUBT_BYTES = 1536 * MIB, 2048 * MIB
 _DOUBT_PERCENT = 10
 # A reload holds up every request behind it. But a queue may never drain.
 _BUSY_COOLDOWNS, _LEAST_BUSY_SECONDS = 5, 10
+# It takes a moment for a promise to cover again what its program has let go of.
+_PROMISE_SECONDS = 5
 
 
 class Constraint(NamedTuple):
@@ -8299,12 +8639,13 @@ def _has_cooled_down(situation: Situation, plan: Plan) -> bool:
     if has_ended or view.observation.asked_to_leave or any(not leaver.row for leaver in plan.leavers):
         return True
     if _has_made_do_beside_a_promise(situation):
-        return True
+        return _has_room_lasted(situation, plan, situation.now - min(seconds, _PROMISE_SECONDS))
     if (view.fellow_holds() and not view.request.is_a_batch) or view.other_loads():
         seconds = max(_LEAST_BUSY_SECONDS, _BUSY_COOLDOWNS * seconds)
     elif kept.cause is Cause.PRESSURE or plan.leavers or plan.options != unchanged.options:
         # The reading alone tells when the cause of these is over.
-        return _has_room_lasted(situation, plan, situation.now - seconds)
+        since = situation.now - seconds
+        return _has_room_lasted(situation, plan, max(since, kept.made_at) if kept.cause is Cause.PRESSURE else since)
     return situation.now - kept.made_at >= seconds and _has_room_lasted(situation, plan, situation.now - seconds)
 
 
@@ -8820,342 +9161,6 @@ def _likely_to_be_displaced(situation: Situation, plan: Plan) -> tuple[Occupant,
         free_bytes = max(0, sum(plan.memory.room_bytes) - sum(other.most_bytes for other in on_the_gpu))
         is_card_full = not plan.sizing.scheduler.spares_others(situation.total_layers, [free_bytes])
     return on_the_gpu if is_card_full or situation.state.displaces else ()
-'''
-
-SOURCES["vram_estimator.hardware"] = r'''
-"""Cards and RAM by their names, as their makers rate them."""
-
-import re
-from typing import NamedTuple
-
-from vram_estimator.units import GIB, InputError
-
-# Each card's name, then the GiB and the GB/s of each of its variants, the most usual first.
-# Where one name is sold with several speeds of memory, the usual lower one is given.
-_CARDS = """
-1050 ti 4/112; 1060 6/192 3/192 5/160; 1070 8/256; 1070 ti 8/256; 1080 8/320; 1080 ti 11/484; 1650 4/128;
-1650 super 4/192; 1660 6/192; 1660 super 6/336; 1660 ti 6/288; 2060 6/336 12/336; 2060 super 8/448; 2070 8/448;
-2070 super 8/448; 2080 8/448; 2080 super 8/496; 2080 ti 11/616; 3050 8/224 6/168; 3060 12/360 8/240; 3060 ti 8/448;
-3070 8/448; 3070 ti 8/608; 3080 10/760 12/912; 3080 ti 12/912; 3090 24/936; 3090 ti 24/1008; 4060 8/272;
-4060 ti 16/288 8/288; 4070 12/504; 4070 super 12/504; 4070 ti 12/504; 4070 ti super 16/672; 4080 16/717;
-4080 super 16/736; 4090 24/1008; 5050 8/320; 5060 8/448; 5060 ti 16/448 8/448; 5070 12/672; 5070 ti 16/896; 5080 16/960;
-5090 32/1792 24/1344;
-
-1060 laptop 6/192; 1070 laptop 8/256; 1080 laptop 8/320; 1650 laptop 4/128; 1650 ti laptop 4/160; 1660 ti laptop 6/288;
-2050 laptop 4/96; 2060 laptop 6/264; 2070 laptop 8/384; 2070 super laptop 8/352; 2080 laptop 8/384;
-2080 super laptop 8/352; 3050 laptop 4/192 6/132; 3050 ti laptop 4/176; 3060 laptop 6/336; 3070 laptop 8/448;
-3070 ti laptop 8/448; 3080 laptop 16/448 8/448; 3080 ti laptop 16/512; 4050 laptop 6/192; 4060 laptop 8/256;
-4070 laptop 8/256; 4080 laptop 12/432; 4090 laptop 16/576; 5050 laptop 8/384; 5060 laptop 8/384; 5070 laptop 8/384;
-5070 ti laptop 12/672; 5080 laptop 16/896; 5090 laptop 24/896; pro 3000 laptop 12/672;
-
-titan rtx 24/672; quadro 4000 8/416; quadro 5000 16/448; quadro 6000 24/672; quadro 8000 48/672; a1000 8/192;
-a2000 12/288 6/288; a4000 16/448; a4500 20/640; a5000 24/768; a5500 24/768; a6000 48/768; 2000 ada 16/224;
-4000 ada 20/360; 4000 sff ada 20/280; 4500 ada 24/432; 5000 ada 32/576; 6000 ada 48/960; pro 2000 16/288;
-pro 4000 24/672; pro 4000 sff 24/432; pro 4500 32/896; pro 5000 48/1344; pro 6000 96/1792; pro 6000 server 96/1597;
-p4 8/192; p40 24/346; p100 16/732 12/549; v100 32/900 16/900; t4 16/320; a2 16/200; a10 24/600; a30 24/933; a40 48/696;
-a100 80/1935 40/1555; l4 24/300; l40 48/864; l40s 48/864; h100 80/3350 94/3900; h100 pcie 80/2000; h200 141/4800;
-gb10 128/273;
-
-rx 570 4/224 8/224; rx 580 8/256; rx 590 8/256; vega 56 8/410; vega 64 8/484; radeon vii 16/1024; 5500 xt 8/224 4/224;
-5600 xt 6/288; 5700 8/448; 5700 xt 8/448; 6400 4/128; 6500 xt 4/144; 6600 8/224; 6600 xt 8/256; 6650 xt 8/280;
-6700 10/320; 6700 xt 12/384; 6750 xt 12/432; 6800 16/512; 6800 xt 16/512; 6900 xt 16/512; 6950 xt 16/576; 7600 8/288;
-7600 xt 16/288; 7700 xt 12/432; 7800 xt 16/624; 7900 gre 16/576; 7900 xt 20/800; 7900 xtx 24/960; 9060 8/288;
-9060 xt 16/320 8/320; 9070 16/640; 9070 gre 12/432; 9070 xt 16/640; 6600 laptop 8/224; 6700 laptop 10/320 8/224;
-6800 laptop 12/384 8/256; 7600 laptop 8/256; 7600 xt laptop 8/288; 7700 laptop 8/288; 8060 laptop 128/256; w6800 32/512;
-w7800 32/576 48/864; w7900 48/864; r9700 32/640; mi50 16/1024 32/1024; mi60 32/1024; mi100 32/1200; mi210 64/1600;
-
-arc a40 6/192; a310 4/124; a380 6/186; a580 8/512; a750 8/512; a770 16/512 8/512; b570 10/380; b580 12/456;
-b50 16/224; b60 24/456
-"""
-_VARIANT_WORDS = ("ti", "super", "xt", "xtx", "gre", "ada", "laptop")
-_MOST_BYTES_PER_SECOND = 1e14
-_BYTES_PER_TRANSFER, _USUAL_CHANNELS = 8, 2
-
-
-class RatedCard(NamedTuple):
-    size_bytes: int
-    bytes_per_second: float
-
-
-def _listed_cards() -> dict[frozenset[str], list[RatedCard]]:
-    cards = {}
-    for entry in _CARDS.split(";"):
-        variants = re.findall(r"(\d+)/(\d+)", entry)
-        words = frozenset(word for word in entry.split() if "/" not in word)
-        cards[words] = [RatedCard(int(gib) * GIB, int(rate) * 1e9) for gib, rate in variants]
-    return cards
-
-
-_LISTED = _listed_cards()
-
-
-def rated_card(name: str, size_bytes: int = 0) -> RatedCard | None:
-    """As people or drivers name it: `rtx3060ti`, `RTX 4060 Ti 8GB`, `NVIDIA GeForce RTX 4070 Laptop GPU`."""
-    text = name[:200].lower()
-    # The Max-Q of an RTX PRO 6000 is a desktop card.
-    text = re.sub(r"mobile|embedded|(?<!blackwell )max.q|(?:(?<=\d{4})m|(?<=[678]\d{3})s)\b", " laptop ", text)
-    if stated := re.search(r"(?<![a-z\d])(\d{1,3}) ?gi?b?\b", text):
-        text, size_bytes = text.replace(stated[0], " "), int(stated[1]) * GIB
-    words = set(re.findall(r"[a-z]+\d+s?\b|\d+|[a-z]+", re.sub(r"([rg]tx|rx)(?=\d)", r"\1 ", text)))
-    variant_words = words.intersection(_VARIANT_WORDS)
-    if not (known := max((key for key in _LISTED if variant_words <= key <= words), key=len, default=None)):
-        return None
-    variants = _LISTED[known]
-    card = min(variants, key=lambda each: abs(each.size_bytes - size_bytes)) if size_bytes else variants[0]
-    return card._replace(size_bytes=size_bytes) if stated else card
-
-
-def _stated_bandwidth(text: str) -> float | None:
-    if not (found := re.fullmatch(r"\s*(\d{1,6}(?:\.\d{1,6})?)\s*(?:([gt])i?b?(?:/s|ps)?)?\s*", text.lower())):
-        return None
-    bytes_per_second = float(found[1]) * (1e12 if found[2] == "t" else 1e9)
-    return bytes_per_second if 0 < bytes_per_second <= _MOST_BYTES_PER_SECOND else None
-
-
-def parse_gpu_speed(text: str) -> float:
-    """A card's name or its bandwidth. A bare number that is a card's, such as 4090, means that card."""
-    if found := (card.bytes_per_second if (card := rated_card(text)) and "/" not in text else _stated_bandwidth(text)):
-        return found
-    raise InputError(f"the card {text[:60]!r} is not known here; give its bandwidth, like 448GB/s")
-
-
-def parse_ram_speed(text: str) -> float:
-    """A bandwidth, or a kind such as `DDR5-6000`, which has two channels unless it ends like `x4`."""
-    if kind := re.fullmatch(r"\s*(?:lp)?ddr\dx?[\s-]*([1-9]\d{2,4})\s*(?:x\s*([1-9]\d?))?\s*", text.lower()):
-        return int(kind[1]) * 1e6 * _BYTES_PER_TRANSFER * int(kind[2] or _USUAL_CHANNELS)
-    if found := _stated_bandwidth(text):
-        return found
-    raise InputError(f"{text[:60]!r} is no speed of RAM; write it like DDR5-6000, DDR4-3200x4 or 80GB/s")
-'''
-
-SOURCES["vram_estimator.speed"] = r'''
-"""How fast a model reads and writes. Writing a token reads each weight that is at work once, so bandwidth decides.
-
-docs/benchmarks.md names the measurements that set the constants.
-"""
-
-from dataclasses import dataclass, replace
-from typing import NamedTuple
-
-from vram_estimator.cache import attended_cells
-from vram_estimator.pricing import Pricing
-from vram_estimator.profile import Block
-from vram_estimator.towers import Tower
-
-# The share of its rated bandwidth that is reached.
-_GPU_SHARE, _RAM_SHARE = 0.9, 0.6
-# A block whose experts lie in RAM hands its work to the CPU and back, and so counts as this many.
-_SPLIT_BLOCK_STEPS = 3
-# A prompt is read this many times faster than a reply is written.
-GPU_READING_SPEED_UP, CPU_READING_SPEED_UP = 45, 5
-# With any layer on the GPU, the weights in RAM are copied to it for each batch of a prompt.
-_BUS_BYTES_PER_SECOND = 16e9
-_LOAD_START_SECONDS, _DISK_BYTES_PER_SECOND = 2, 1.5e9
-# Machines with the same ratings differ by about this factor, either way.
-_SPREAD = 1.25
-_SHORT_CHAT_TOKENS = 500
-
-
-@dataclass(frozen=True)
-class Traffic:
-    """What is read for one token."""
-
-    gpu_bytes: float = 0
-    ram_bytes: float = 0
-    # Blocks on the GPU, each of which takes a moment however small it is.
-    gpu_steps: float = 0
-    # All the weights that lie in RAM, at work or not.
-    ram_weights_bytes: float = 0
-
-
-@dataclass(frozen=True)
-class Speeds:
-    """Of a machine, with bandwidths as their makers rate them. By default: a middling card and two channels of RAM."""
-
-    gpu_bytes_per_second: float = 400e9
-    ram_bytes_per_second: float = 64e9
-    step_seconds: float = 50e-6
-    # How many times longer than usual reading a prompt takes.
-    reading_factor: float = 1
-
-    def with_a_slower_card(self, factor: float) -> "Speeds":
-        return replace(
-            self, gpu_bytes_per_second=self.gpu_bytes_per_second / factor, step_seconds=self.step_seconds * factor
-        )
-
-    def gpu_seconds(self, traffic: Traffic) -> float:
-        return traffic.gpu_bytes / (_GPU_SHARE * self.gpu_bytes_per_second) + traffic.gpu_steps * self.step_seconds
-
-    def ram_seconds(self, traffic: Traffic) -> float:
-        return traffic.ram_bytes / (_RAM_SHARE * self.ram_bytes_per_second)
-
-    def token_seconds(self, traffic: Traffic) -> float:
-        return self.gpu_seconds(traffic) + self.ram_seconds(traffic)
-
-    def reading_seconds(self, traffic: Traffic, tokens: int, batch: int) -> float:
-        """`traffic` is that of a token halfway through the prompt."""
-        if not traffic.gpu_bytes:
-            return tokens * self.ram_seconds(traffic) / CPU_READING_SPEED_UP
-        all_on_the_gpu = replace(traffic, gpu_bytes=traffic.gpu_bytes + traffic.ram_bytes)
-        copying_seconds = traffic.ram_weights_bytes / _BUS_BYTES_PER_SECOND / batch
-        return (
-            self.reading_factor * tokens * (self.gpu_seconds(all_on_the_gpu) / GPU_READING_SPEED_UP + copying_seconds)
-        )
-
-    def picture_seconds(self, tower: Tower, is_in_ram: bool) -> float:
-        """A vision tower reads a picture's patches as a model does a prompt."""
-        if is_in_ram:
-            return tower.patches * self.ram_seconds(Traffic(ram_bytes=tower.weights_bytes)) / CPU_READING_SPEED_UP
-        return tower.patches * self.gpu_seconds(Traffic(tower.weights_bytes)) / GPU_READING_SPEED_UP
-
-
-def usual_load_seconds(size_bytes: float) -> float:
-    return _LOAD_START_SECONDS + size_bytes / _DISK_BYTES_PER_SECOND
-
-
-def _filled_share(pricing: Pricing, block: Block, filled_tokens: int) -> float:
-    """Of a block's cache. A recurrent state is read whole."""
-    if not block.attention:
-        return 1
-    profile, slides = pricing.profile, block.attention.sliding
-    read_tokens = min(filled_tokens, profile.window_tokens) if slides else filled_tokens
-    return min(1, read_tokens / attended_cells(profile, pricing.run, slides)) / pricing.run.slots
-
-
-def traffic_of(pricing: Pricing, layers: int, filled_tokens: int = 0, moves_experts_first: bool = False) -> Traffic:
-    """With this many layers on the GPU, and this many tokens in the context.
-
-    With `moves_experts_first`, `layers` only says how much of the card is taken, as for llama-server's own fit.
-    """
-    profile, total = pricing.profile, pricing.total_layers
-    blocks, offloaded_blocks = profile.blocks, pricing.settings.cpu_expert_blocks
-    missing_bytes = 0
-    if moves_experts_first and layers:
-        missing_bytes = pricing.layer_bytes(total) - pricing.layer_bytes(layers)
-        dense_bytes = pricing.layer_bytes(total) - sum(block.expert_bytes for block in blocks)
-        layers = min(total, total * pricing.layer_bytes(layers) // dense_bytes)
-    has_output = layers >= total or (layers > 0 and pricing.run.engine.traits.output_moves_first)
-    first_on_gpu = len(blocks) - (layers - has_output)
-    gpu_bytes = float(profile.output_matrix_bytes if has_output else 0)
-    ram_bytes, steps, ram_weights_bytes = profile.output_matrix_bytes - gpu_bytes, 0, 0
-    for index, block in enumerate(blocks[: len(blocks) - profile.prediction_blocks]):
-        cache_bytes = pricing.block_caches[index] * _filled_share(pricing, block, filled_tokens)
-        dense_bytes, used_share = block.weights_bytes - block.expert_bytes, block.experts_used / max(1, block.experts)
-        is_in_ram = index < max(first_on_gpu, offloaded_blocks)
-        experts_in_ram_bytes = block.expert_bytes if is_in_ram else min(block.expert_bytes, max(0, missing_bytes))
-        missing_bytes -= experts_in_ram_bytes
-        ram_bytes += experts_in_ram_bytes * used_share
-        gpu_bytes += (block.expert_bytes - experts_in_ram_bytes) * used_share
-        ram_weights_bytes += experts_in_ram_bytes
-        if index < first_on_gpu:
-            ram_bytes, ram_weights_bytes = ram_bytes + dense_bytes + cache_bytes, ram_weights_bytes + dense_bytes
-        else:
-            gpu_bytes += dense_bytes + cache_bytes
-            steps += _SPLIT_BLOCK_STEPS if experts_in_ram_bytes else 1
-    return Traffic(gpu_bytes, ram_bytes, steps, ram_weights_bytes)
-
-
-class Rate(NamedTuple):
-    """Tokens a second."""
-
-    in_a_short_chat: float
-    # With the context full, on a machine that is slow for its ratings.
-    least: float
-    most: float
-
-
-def rate_of(pricing: Pricing, layers: int, speeds: Speeds) -> Rate:
-    short, full = (
-        1 / speeds.token_seconds(traffic_of(pricing, layers, tokens))
-        for tokens in (min(_SHORT_CHAT_TOKENS, pricing.run.context), pricing.run.context)
-    )
-    return Rate(short, full / _SPREAD, short * _SPREAD)
-'''
-
-SOURCES["gpu_scaler.core.planner.costs"] = r'''
-"""How long a load, a prompt, a picture and a token take on a server. steps/learn.py corrects that by its replies."""
-
-from functools import lru_cache
-
-from gpu_scaler.core.memory.cards import Reading
-from gpu_scaler.core.memory.model import Sizing
-from gpu_scaler.core.state.ledger import Pace, ServerState
-from gpu_scaler.core.state.view import ModelView
-from vram_estimator.hardware import rated_card
-from vram_estimator.speed import Speeds, Traffic, traffic_of, usual_load_seconds
-
-USUAL_REPLY_TOKENS, SMALL_JOB_TOKENS = 300, 20
-# A few short replies say little of the next.
-_LEAST_REPLY_TOKENS = 100
-# A chat goes on, so a placement is priced over several replies.
-CHAT_TOKENS = 2000
-# No card is so slow that RAM comes nearer to it than this, whatever a disturbed reply has shown.
-_LEAST_GPU_LEAD = 3
-# What has spilled is read over the bus, which is 14 to 40 times slower than a card's own memory.
-_SPILL_SLOWDOWN = 24
-USUAL_SPEEDS = Speeds()
-_rated_card = lru_cache(maxsize=16)(rated_card)
-
-
-def rated_bytes_per_second(cards: Reading) -> float | None:
-    """Of the largest card, if its name is known."""
-    largest = max(cards, key=lambda card: card.total_bytes, default=None)
-    rated = _rated_card(largest.name, largest.total_bytes) if largest else None
-    return rated.bytes_per_second if rated else None
-
-
-def speeds_of(server: ServerState, reading: Reading | None) -> Speeds:
-    if server.gpu_slowness:
-        known = USUAL_SPEEDS.with_a_slower_card(server.gpu_slowness)
-    else:
-        known = Speeds(rated_bytes_per_second(reading or ()) or USUAL_SPEEDS.gpu_bytes_per_second)
-    ram_bytes_per_second = USUAL_SPEEDS.ram_bytes_per_second / (server.ram_slowness or 1)
-    ram_bytes_per_second = min(ram_bytes_per_second, known.gpu_bytes_per_second / _LEAST_GPU_LEAD)
-    return Speeds(known.gpu_bytes_per_second, ram_bytes_per_second, known.step_seconds, server.reading_slowness or 1)
-
-
-class Costs:
-    """For one request's model under one set of options. A `num_gpu` of None is Ollama's own fit."""
-
-    def __init__(self, view: ModelView, sizing: Sizing) -> None:
-        self._sizing, self._speeds = sizing, speeds_of(view.server, view.observation.reading)
-        self._prompt_tokens = min(view.request.prompt_tokens, sizing.context)
-        pace, self._pictures = view.state.pace or Pace(), view.request.pictures
-        self.load_seconds = pace.load_seconds or usual_load_seconds(sizing.pricing.profile.file_bytes)
-        self.usual_tokens = pace.reply_tokens or USUAL_REPLY_TOKENS
-        self.reply_tokens = max(_LEAST_REPLY_TOKENS, self.usual_tokens)
-
-    def token_seconds(self, layers: int, num_gpu: int | None) -> float:
-        return self._speeds.token_seconds(traffic_under(self._sizing, layers, num_gpu, self._prompt_tokens))
-
-    def spill_seconds(self, layers: int, num_gpu: int | None) -> float:
-        """What a token would take longer if all that is on the cards had spilled."""
-        gpu_bytes = traffic_under(self._sizing, layers, num_gpu, self._prompt_tokens).gpu_bytes
-        return _SPILL_SLOWDOWN * self._speeds.gpu_seconds(Traffic(gpu_bytes))
-
-    def reading_seconds(self, layers: int, num_gpu: int | None) -> float:
-        traffic = traffic_under(self._sizing, layers, num_gpu, self._prompt_tokens // 2)
-        return self._speeds.reading_seconds(traffic, self._prompt_tokens, self._sizing.pricing.run.batch)
-
-    def move_seconds(self, layers: int, num_gpu: int | None) -> float:
-        """A load loses the prompt cache."""
-        return self.load_seconds + self.reading_seconds(layers, num_gpu)
-
-    def reply_seconds(self, layers: int, num_gpu: int | None) -> float:
-        """With the request's pictures. Under a partial count, Ollama from 0.30 on encodes those on the CPU."""
-        pricing = self._sizing.pricing
-        tower = pricing.profile.projector or pricing.profile.tower
-        is_in_ram = not layers or (
-            num_gpu is not None and layers < pricing.total_layers and self._sizing.engine.fits_itself
-        )
-        picture_seconds = self._speeds.picture_seconds(tower, is_in_ram) if tower and self._pictures else 0
-        return self.reply_tokens * self.token_seconds(layers, num_gpu) + self._pictures * picture_seconds
-
-
-@lru_cache(maxsize=64)
-def traffic_under(sizing: Sizing, layers: int, num_gpu: int | None, filled_tokens: int) -> Traffic:
-    moves_experts_first = num_gpu is None and sizing.scheduler.offloads_experts
-    return traffic_of(sizing.pricing, min(layers, sizing.total_layers), filled_tokens, moves_experts_first)
 '''
 
 SOURCES["gpu_scaler.core.planner.price"] = r'''
@@ -9893,7 +9898,7 @@ def name_for(*signs: object) -> str:
 class Habits:
     """What one client has lately done with one model."""
 
-    # When one of its requests last had the card.
+    # When it was last answered, or began to wait.
     served_at: float
     out: int = 0
     usual_seconds: float = 0
@@ -9926,7 +9931,7 @@ class Habits:
 
     def note_use(self, seconds: float, is_whole: bool, now: float) -> None:
         """A request that is given up is no part of a loop: autocomplete and impatient people do that."""
-        self._used_seconds, self._used_at, self.served_at = self.used_seconds(now) + seconds, now, now
+        self._used_seconds, self._used_at = self.used_seconds(now) + seconds, now
         if is_whole:
             self._replies, self._busy_seconds = self._replies + 1, self._busy_seconds + seconds
             self.usual_seconds = 0.7 * self.usual_seconds + 0.3 * seconds if self.usual_seconds else seconds
@@ -11690,7 +11695,7 @@ from dataclasses import replace
 from gpu_scaler.core.memory.model import RunnerOptions
 from gpu_scaler.core.planner.choice import Choice, choose
 from gpu_scaler.core.planner.contexts import note_context_in_use, starting_options, wanted_options
-from gpu_scaler.core.planner.situation import Situation, Way
+from gpu_scaler.core.planner.situation import LONGEST_WAIT_SECONDS, Situation, Way
 from gpu_scaler.core.state.holds import BY_HAND, LOADING, OF_A_REQUEST, holds_of
 from gpu_scaler.core.state.ledger import Cause, Demand, HoldKind, ModelState, Placement
 from gpu_scaler.core.state.observation import Leeway
@@ -11758,8 +11763,8 @@ def _decided(choice: Choice, event: Requested) -> Outcome:
         return Outcome((Defer("a game to end"),))
     if not view.observation.survey and _would_use_more_memory(choice):
         return Outcome((AskTenants(),))
-    if _would_be_raised_beside_a_load(choice):
-        return Outcome((Wait(),))
+    if _is_a_raise(choice) and (delay := _until_a_raise_pays(situation)):
+        return Outcome((delay,))
     if not (choice.best and (awaited := choice.best.plan.awaited)):
         return carry_out(choice)
     note_weighing(choice)
@@ -11772,11 +11777,21 @@ def _decided(choice: Choice, event: Requested) -> Outcome:
     return Outcome((Wait(replace(event, is_explained=True)),), () if event.is_explained else (line,))
 
 
-def _would_be_raised_beside_a_load(choice: Choice) -> bool:
-    """It would get what that load leaves, and keep it for long after the other model had gone idle."""
-    situation, best = choice.situation, choice.best
-    is_a_raise = best is not None and not situation.must_change and best.plan.layers > choice.unchanged.plan.layers
-    return is_a_raise and bool(situation.view.other_loads()) and situation.waited_seconds < _LOAD_WAIT_SECONDS
+def _is_a_raise(choice: Choice) -> bool:
+    best, situation = choice.best, choice.situation
+    is_free_to_stay = situation.kept is not None and not situation.must_change
+    return is_free_to_stay and best is not None and best.plan.layers > choice.unchanged.plan.layers
+
+
+def _until_a_raise_pays(situation: Situation) -> Wait | Defer | None:
+    """Beside a load it would get only what that leaves. Behind a reply, Ollama would load nothing until that ends."""
+    view = situation.view
+    if situation.awaited_seconds >= LONGEST_WAIT_SECONDS:
+        return None
+    if view.fellow_holds() and view.request.put_off_seconds is not None:
+        view.ledger.holds.pop(view.request.id, None)
+        return Defer("the replies before it")
+    return Wait() if view.other_loads() else None
 
 
 def _waits_for_a_game(choice: Choice) -> bool:
@@ -15054,7 +15069,7 @@ as it has slots, and as many again as spares, so that no slot stands empty. The 
 2. A client that has had nothing for PATIENCE_SECONDS goes before all others, for one request, which yields to nobody.
 3. A spare has not begun, so it is called back at no cost when somebody should go before it.
 4. A model that has to push out another waits until that has drained. Background work does so only once it has waited
-   many times as long as the swap takes, and begins no load while a person needs one.
+   many times as long as the swap takes, and its loads make way for a person's.
 5. A reply yields where that costs less than the wait for it, and only a few times.
 """
 
@@ -15274,7 +15289,7 @@ class Line:
         for model, lane in self.lanes.items():
             for turn in lane.present(now):
                 if turn.priority is Priority.PERSON and turn.started_at is not None:
-                    seconds[model] = max(seconds.get(model, _OVERLAP_SECONDS), turn.seconds_left(now))
+                    seconds[model] = max(seconds.get(model, 0), turn.seconds_left(now))
         return seconds
 
     def may_load(
@@ -15349,8 +15364,12 @@ class Line:
             turn.lane.turns.remove(turn)
         turn.lane.may_be_wedged = not is_whole and (turn.lane.may_be_wedged or turn.spoke_at is not None)
         if turn.started_at is not None or is_whole:
-            turn.client.habits.note_use(now - (turn.started_at or now), is_whole, now)
+            # A load says nothing of how long its client's replies are.
+            load_seconds = turn.lane.pace.load_seconds if turn.admitted_at <= turn.lane.loaded_at else 0
+            turn.client.habits.note_use(max(0, now - (turn.started_at or now) - load_seconds), is_whole, now)
             turn.lane.ended_at, turn.lane.last_priority = now, turn.priority
+        if turn.spoke_at is not None or is_whole:
+            turn.client.habits.served_at = now
 
     def _start(self, turn: Turn, now: float) -> None:
         if turn.started_at is None:
@@ -15373,6 +15392,7 @@ class Line:
             claims += (
                 turn for turn in present if turn.stage is Stage.SENT and (turn.is_loading or not turn.started_at)
             )
+        moves.recalled.extend(self._call_off_loads_for_people(listed, now))
         claims.sort(key=lambda turn: turn.rank(now))
         firsts: dict[Lane, Turn] = {}
         for turn in claims:
@@ -15386,7 +15406,6 @@ class Line:
                 closed |= {rival.model for rival in rivals}
                 ahead = [each for rival in rivals for each in rival.present(now)]
                 moves.recalled.extend(self._clear_the_card_for(turn, ahead, now))
-                turn.lane.rivals_at = now
                 if not ahead:
                     continue
             if rivals:
@@ -15431,7 +15450,10 @@ class Line:
             return [each for each in self.others_with_work(turn, now) if is_stuck and each.model[0] == lane.model[0]]
         rivals = self._rivals_of(lane, now) if turn.stage is Stage.WAITING else []
         is_swapping = any(each.is_loading for rival in rivals for each in rival.turns)
-        return rivals if is_swapping or now - lane.rivals_at < _RIVALRY_SECONDS else []
+        # The planner may find that a person had better make do than wait.
+        is_still_to_be_weighed = turn.priority is Priority.PERSON and not turn.admitted_at
+        is_believed = now - lane.rivals_at < _RIVALRY_SECONDS and not is_still_to_be_weighed
+        return rivals if is_swapping or is_believed else []
 
     def _is_swap_due(self, turn: Turn, rivals: list[Lane], now: float) -> bool:
         lane, priorities = turn.lane, (rival.best_priority(now) for rival in rivals)
@@ -15512,6 +15534,16 @@ class Line:
         )
         return self._recall([*spares, *(running if all_yield else ())])
 
+    def _call_off_loads_for_people(self, listed: Collection[Model], now: float) -> list[Turn]:
+        """A person who has stepped back for a batch's load would often push that model out right afterwards."""
+        unloaded = [lane for lane in self.lanes.values() if lane.model not in listed]
+        heads = (head for lane in unloaded for head in lane.heads())
+        if not any(head.priority is Priority.PERSON and head.rests_until > now for head in heads):
+            return []
+        loading = (lane for lane in unloaded if any(turn.is_loading for turn in lane.turns))
+        turns = (turn for lane in loading if all(map(_may_be_called_off, lane.turns)) for turn in lane.turns)
+        return self._recall(turn for turn in turns if turn.stage is not Stage.RECALLED)
+
     def move(self, lane: Lane) -> list[Turn]:
         """Recalls all of them, so that their model can be placed again. One yield is kept for a game."""
         turns = [turn for turn in lane.turns if turn.stage is not Stage.RECALLED]
@@ -15559,6 +15591,11 @@ def _goes_before(turn: Turn, spare: Turn, now: float) -> bool:
 def _loads_first(other: Turn, turn: Turn) -> bool:
     is_before_a_batch = other.priority is Priority.PERSON and turn.priority is Priority.BATCH and not turn.was_overdue
     return other.is_loading or is_before_a_batch
+
+
+def _may_be_called_off(turn: Turn) -> bool:
+    is_unheard = turn.spoke_at is None and turn.is_harmless_to_stop
+    return turn.priority is Priority.BATCH and is_unheard and turn.yields < MOST_YIELDS and not turn.was_overdue
 
 
 def _would_be_overtaken(turn: Turn) -> bool:
@@ -25816,5 +25853,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+66a7c78")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+aa511e5")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -82,22 +82,27 @@ def _ratio(these, those, unit):
     return "{1}: {2}".format(*compared("", unit, these, those))
 
 
-async def _seconds_for_a_burst(url):
+async def _seconds_for_a_burst(url, tokens):
     async with Crowd(url) as crowd:
         started = time.monotonic()
-        answers = await asyncio.gather(*(crowd.ask("tagger", "llama-1b", 1) for _ in range(_BURST)))
+        answers = await asyncio.gather(*(crowd.ask("tagger", "llama-1b", tokens) for _ in range(_BURST)))
     assert all(each.is_whole for each in answers)
     return time.monotonic() - started
 
 
-def _burst(folder):
+def _bursts(folder):
     """Ollama alone is let hold them all."""
     with (
         paced_ollama(folder, ["llama-1b"], 1, OLLAMA_MAX_QUEUE=2 * _BURST) as ollama,
         Serve(folder / "serve", ollama.url, ollama.card) as serve,
     ):
-        none, ours = _in_turns(4, (ollama, serve), lambda server: asyncio.run(_seconds_for_a_burst(server.url)), 2)
-    return _ratio(ours, none, "s")
+        for tokens in (1, 3):
+
+            def seconds(server, tokens=tokens):
+                return asyncio.run(_seconds_for_a_burst(server.url, tokens))
+
+            none, ours = _in_turns(4, (ollama, serve), seconds, 2)
+            yield f"{_BURST} requests at once, each for {tokens} of its tokens", _ratio(ours, none, "s"), ""
 
 
 def run(folder, arguments):
@@ -124,5 +129,5 @@ def run(folder, arguments):
         with Bastion(folder / "bastion", scripted) as bastion:
             theirs = "{:.1f} tokens/s, with {} whole replies".format(*asyncio.run(_tokens_per_second(bastion.url)))
         rows.append((f"{_CLIENTS} clients", _ratio(ours, none, "tokens/s"), theirs))
-    rows.append((f"{_BURST} requests at once", _burst(folder / "burst"), ""))
+    rows += _bursts(folder / "burst")
     print_table(("Measure", *NAMES), rows)

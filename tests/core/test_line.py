@@ -52,6 +52,9 @@ class Simulation:
         for turn in moves.recalled:
             self.sent.remove(turn.request)
             self.line.step_back(turn, self.now)
+        # Hanging up cancels a load.
+        wanted = listed | {request.model for request in self.sent}
+        self.loaded = {model: at for model, at in self.loaded.items() if model in wanted}
         for turn in moves.admitted:
             model = turn.request.model
             if model in self.loaded or self.line.may_load(turn, RIVALS[model] & listed, listed, False, self.now):
@@ -203,3 +206,43 @@ def test_a_title_that_reaches_ollama_before_the_chat_that_was_planned_first_is_n
     line.send(title, 1000)
     line.send(chat, 1000.2)
     assert [line.decide(1000 + seconds, ()).recalled for seconds in (1, 2, 3, 4)] == [[]] * 4
+
+
+def test_a_model_that_has_drained_for_a_person_gets_no_work_while_that_request_is_planned():
+    world = Simulation(loaded={A: 0})
+    running, _ = (world.ask(name, A, 2, Resumption.IS_LOST, Priority.BATCH) for name in ("one", "two"))
+    world.run(1)
+    person = world.ask("person", B, 1)
+    while not running.ended_at:
+        world.tick()
+    assert world.line.decide(world.now, {A}).admitted == [person.turn]
+    assert world.line.decide(world.now + 0.1, {A}).admitted == []
+
+
+def test_a_batch_begins_no_load_while_a_person_needs_one():
+    world = Simulation(loaded={A: 0})
+    world.ask("ann", A, 10)
+    world.run(1)
+    person, batch = world.ask("bob", B, 1), world.ask("batch", SMALL, 1, priority=Priority.BATCH)
+    world.run(30)
+    assert person.began_at < batch.began_at
+
+
+@pytest.mark.parametrize(("gap_seconds", "priority"), [(0, Priority.BATCH), (1.5, Priority.PERSON)])
+def test_requests_that_pile_up_only_because_they_are_kept_waiting_are_no_batch(gap_seconds, priority):
+    world = Simulation(loaded={A: 0})
+    world.ask("ann", A, 30)
+    world.run(1)
+    for _ in range(6):
+        request = world.ask("autocomplete", B, 1)
+        world.run(gap_seconds)
+    assert request.turn.priority is priority
+
+
+def test_a_batchs_load_is_called_off_for_a_persons():
+    world = Simulation()
+    batch = world.ask("batch", A, 1, priority=Priority.BATCH)
+    world.run(1)
+    person = world.ask("person", SMALL, 1)
+    world.run(20)
+    assert person.began_at < batch.began_at and batch.turn.yields == 1

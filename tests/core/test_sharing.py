@@ -15,7 +15,7 @@ from gpu_scaler.core.memory.series import extended, is_filling_up, left_since
 from gpu_scaler.core.state.holds import holds_of
 from gpu_scaler.core.state.ledger import HoldKind, Lesson, ModelState
 from gpu_scaler.core.state.observation import Role
-from gpu_scaler.core.steps.events import AskTenants, Requested, Watched
+from gpu_scaler.core.steps.events import AskTenants, Defer, Requested, Watched
 from gpu_scaler.core.steps.preempt import LEAD_SECONDS, WATCH_OWNER
 from gpu_scaler.core.steps.records import Action, DueBack
 from rig.card import GIB, MIB
@@ -311,3 +311,25 @@ def test_a_long_indexing_run_earns_the_card(version, pause_seconds, earns_it):
     for number in range(30):
         world.chat(after=pause_seconds, request=str(number), role=Role.EMBEDDING)
     assert (world.layers == 29, len(world.loads)) == (earns_it, 1 + earns_it)
+
+
+def test_a_model_that_made_do_for_an_order_needs_no_cool_down_for_what_a_smaller_promise_leaves():
+    world = World(total=12 * GIB, version="0.32.15")
+    world.claim("game", 12 * GIB)
+    assert world.chat().layers == 0
+    world.other = 2 * GIB
+    world.claim("game", 3 * GIB)
+    assert world.chat(after=6).layers == world.pricing.total_layers
+
+
+def test_a_raise_waits_in_line_for_the_running_reply():
+    world = World(total=12 * GIB, version="0.32.15")
+    world.claim("game", 12 * GIB)
+    assert world.chat().layers == 0
+    world.give_up("game")
+    world.keep_busy(10)
+    assert world.play(Requested(world.request(put_off_seconds=0), world.now)).effects == (
+        Defer("the replies before it"),
+    )
+    world.wait(11)
+    assert world.chat(put_off_seconds=11).layers == world.pricing.total_layers

@@ -2,8 +2,12 @@
 
 import pytest
 
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.state.view import MachineView
 from gpu_scaler.serve.needs import Games, Run
+from gpu_scaler.serve.takings import Takings
 from rig.card import GIB, MIB
+from rig.world import World
 
 CARD = 12 * GIB
 
@@ -85,3 +89,13 @@ def test_a_launcher_does_not_keep_its_games_room_but_a_menu_does(games, left_at,
     assert run.expected_bytes(left_at + 50) / GIB == pytest.approx(gib)
     run.note(7 * GIB, left_at + 60)
     assert run.expected_bytes(left_at + 60) / GIB == pytest.approx(8.8)
+
+
+def test_a_model_that_has_left_ollamas_list_but_not_yet_the_card_is_not_put_down_to_a_game():
+    world, takings = World(total=12 * GIB), Takings()
+    takings.runs["fox"] = run = Run(0, 0)
+    model = Resident("other:latest", "digest", 3 * GIB, 3 * GIB, 4096, 0)
+    for now, (other, models) in enumerate([(0, [model]), (8, [model]), (11, []), (8, []), (8, [])]):
+        world.other, world.neighbours = other * GIB, models
+        takings.measure(MachineView(world.ledger, world.observation(), world.request(), world.now), {}, now)
+    assert 8 * GIB <= run.peak_bytes < 9.5 * GIB

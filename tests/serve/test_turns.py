@@ -96,6 +96,20 @@ def test_a_reply_yields_to_an_image_that_cannot_wait(scripted, pool, tmp_path, h
         assert generator.drawn and text_of(asked.result()) == counted(1000, 1350)
 
 
+def test_an_image_that_is_ordered_while_the_only_model_is_loading_gets_its_memory(scripted, pool, tmp_path):
+    with (
+        ComfyUI(scripted.card, 3 * GIB) as generator,
+        Serve(tmp_path / "home", scripted.url, scripted.card, tenants=f"comfyui={generator.url}") as serve,
+    ):
+        generator.reading_seconds = scripted.load_seconds = 3
+        asked = pool.submit(ask, serve, 1000, 1100, BACKGROUND)
+        wait_for(lambda: scripted.chats)
+        generator.order_in_its_own_page()
+        wait_for(lambda: generator.drawn or generator.memory.refusals)
+        scripted.load_seconds = 0
+        assert generator.drawn and text_of(asked.result()) == counted(1000, 1100)
+
+
 def test_a_waiting_client_that_hangs_up_never_reaches_ollama(serve, scripted, pool):
     running = [pool.submit(ask, serve, 1000, 1060) for _ in range(2)]
     wait_for(lambda: scripted.open_streams == 2)

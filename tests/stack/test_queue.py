@@ -9,6 +9,7 @@ import pytest
 from rig.card import GIB
 from rig.crowd import Crowd, paced_ollama
 from rig.marks import slow
+from rig.programs import ComfyUI
 from rig.serve import STEAM, Serve, playing
 
 pytestmark = pytest.mark.usefixtures("later_ollama")
@@ -72,6 +73,37 @@ async def test_two_agents_in_a_loop_keep_a_person_from_another_model_only_for_th
         await agents
     assert sum(crowd.ended(name, person.sent_at, person.first_at) for name in ("one", "two")) <= 1
     assert all_whole(crowd.asked) and len(ollama.loads) <= 4
+
+
+async def test_a_short_answer_makes_do_beside_another_persons_long_reply(start):
+    ollama, serve = start(LARGE, "llama-3b")
+    async with Crowd(serve.url) as crowd:
+        await crowd.ask("voice", "llama-3b", 20)
+        long = crowd.start("ann", LARGE, 1500)
+        await crowd.until(lambda: len(crowd.asked[-1].text) > 500)
+        assert (await crowd.ask("voice", "llama-3b", 20)).is_whole and not long.done()
+        ollama.card.set(pace=0)
+        assert (await long).tokens == 1500
+    assert len(ollama.loads) == 3 and ollama.is_whole(LARGE)
+
+
+async def test_after_an_image_a_person_goes_before_a_batch_that_has_waited_longer(start):
+    ollama, _ = start(LARGE, SMALL)
+    with (
+        ComfyUI(ollama.card) as generator,
+        Serve(ollama.folder / "home", ollama.url, ollama.card, tenants=f"comfyui={generator.url}") as serve,
+    ):
+        generator.reading_seconds, generator.job_seconds = 2, 6
+        async with Crowd(serve.url) as crowd:
+            tags = [crowd.start("tagger", SMALL, 100, stream=False) for _ in range(40)]
+            await crowd.until(lambda: crowd.ended("tagger"))
+            await asyncio.to_thread(generator.order_in_its_own_page)
+            await crowd.until(lambda: ollama.card.held < GIB // 2)
+            ollama.mark()
+            person = await crowd.ask("person", LARGE, 5)
+            assert all_whole([person, *await asyncio.gather(*tags)])
+    assert generator.drawn and 0 not in ollama.loads
+    assert not crowd.ended("tagger", person.sent_at, person.first_at)
 
 
 @pytest.mark.parametrize("at_once", [True, False])

@@ -49,6 +49,8 @@ class Takings:
         # What programs that are neither games nor tenants hold, and when that was last known.
         self._others_bytes, self._measured_at = 0, -math.inf
         self._ended_at = -math.inf
+        # What Ollama last listed, and when that last fell.
+        self._listed_bytes, self._unloaded_at = 0, -math.inf
 
     def end(self, name: str, now: float) -> Run:
         if (run := self.runs.pop(name)).held_bytes >= LEAST_GAME_BYTES:
@@ -74,6 +76,9 @@ class Takings:
         return shares | told
 
     def measure(self, view: MachineView, programs: Programs, now: float) -> None:
+        if view.observation.listed_bytes < self._listed_bytes:
+            self._unloaded_at = now
+        self._listed_bytes = view.observation.listed_bytes
         if not view.observation.reading or view.has_caught_a_load or now - self._ended_at < _FREEING_SECONDS:
             return
         has_a_job = bool(holds_of(view.ledger, HoldKind.JOB))
@@ -87,7 +92,9 @@ class Takings:
             run.is_singled_out &= not (name in growing and is_in_doubt)
             run.was_crowded |= view.free_bytes < _CROWDED_BYTES and any(model.most_bytes for model in view.models())
             run.most_bytes = min(MOST_GAME_BYTES, max(card.total_bytes for card in view.observation.reading))
-            run.note(size_bytes, now)
+            # A model leaves Ollama's list before it leaves the card.
+            may_be_a_models = name in growing and now - self._unloaded_at < _FREEING_SECONDS
+            run.note(min(size_bytes, run.held_bytes) if may_be_a_models else size_bytes, now)
         if not has_a_job:
             self._follow_the_resting(view, programs, now)
         if not growing:

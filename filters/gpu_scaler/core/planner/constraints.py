@@ -27,6 +27,8 @@ _PLENTY_BYTES, _BEYOND_DOUBT_BYTES = 1536 * MIB, 2048 * MIB
 _DOUBT_PERCENT = 10
 # A reload holds up every request behind it. But a queue may never drain.
 _BUSY_COOLDOWNS, _LEAST_BUSY_SECONDS = 5, 10
+# It takes a moment for a promise to cover again what its program has let go of.
+_PROMISE_SECONDS = 5
 
 
 class Constraint(NamedTuple):
@@ -374,12 +376,13 @@ def _has_cooled_down(situation: Situation, plan: Plan) -> bool:
     if has_ended or view.observation.asked_to_leave or any(not leaver.row for leaver in plan.leavers):
         return True
     if _has_made_do_beside_a_promise(situation):
-        return True
+        return _has_room_lasted(situation, plan, situation.now - min(seconds, _PROMISE_SECONDS))
     if (view.fellow_holds() and not view.request.is_a_batch) or view.other_loads():
         seconds = max(_LEAST_BUSY_SECONDS, _BUSY_COOLDOWNS * seconds)
     elif kept.cause is Cause.PRESSURE or plan.leavers or plan.options != unchanged.options:
         # The reading alone tells when the cause of these is over.
-        return _has_room_lasted(situation, plan, situation.now - seconds)
+        since = situation.now - seconds
+        return _has_room_lasted(situation, plan, max(since, kept.made_at) if kept.cause is Cause.PRESSURE else since)
     return situation.now - kept.made_at >= seconds and _has_room_lasted(situation, plan, situation.now - seconds)
 
 

@@ -47,7 +47,7 @@ class Costs:
         self._prompt_tokens = min(view.request.prompt_tokens, sizing.context)
         pace, self._pictures = view.state.pace or Pace(), view.request.pictures
         self.load_seconds = pace.load_seconds or usual_load_seconds(sizing.pricing.profile.file_bytes)
-        self.usual_tokens = pace.reply_tokens or USUAL_REPLY_TOKENS
+        self.usual_tokens = max(SMALL_JOB_TOKENS, pace.reply_tokens or USUAL_REPLY_TOKENS)
         self.reply_tokens = max(_LEAST_REPLY_TOKENS, self.usual_tokens)
 
     def token_seconds(self, layers: int, num_gpu: int | None) -> float:

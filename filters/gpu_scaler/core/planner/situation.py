@@ -9,6 +9,7 @@ from gpu_scaler.core.errors import FailureKind
 from gpu_scaler.core.memory.cards import Card, Memory, is_the_ram
 from gpu_scaler.core.memory.model import RunnerOptions, Sizing
 from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, WAVER_BYTES
+from gpu_scaler.core.planner.costs import Costs
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.holds import OF_A_PROGRAM, holds_of
 from gpu_scaler.core.state.ledger import UNSIZED_LAYERS, WHOLE_CARD_BYTES, Cause, Hold, HoldKind, Placement, doubled
@@ -280,8 +281,9 @@ class Situation:
     def is_behind_a_person(self) -> bool:
         """Whether it needs memory that another model holds for a person's reply, which will end but does not yield."""
         sizing, memory, whole = self.sizing, self.memory, self.allowed_layers
-        is_answering = any(other.is_busy and other.most_bytes and other.persons_seconds for other in self.neighbours)
-        if not (is_answering and self.has_a_reading and sizing and memory):
+        seconds = max((each.persons_seconds for each in self.neighbours if each.is_busy and each.most_bytes), default=0)
+        # Making do costs a second load, so it cannot pay for a shorter wait.
+        if not (self.has_a_reading and sizing and memory) or seconds <= Costs(self.view, sizing).load_seconds:
             return False
         return sizing.own_fit(memory) < whole or not sizing.spares_others(whole, memory, must_be_sure=False)
 

@@ -47,7 +47,7 @@ def name_for(*signs: object) -> str:
 class Habits:
     """What one client has lately done with one model."""
 
-    # When one of its requests last had the card.
+    # When it was last answered, or began to wait.
     served_at: float
     out: int = 0
     usual_seconds: float = 0
@@ -80,7 +80,7 @@ class Habits:
 
     def note_use(self, seconds: float, is_whole: bool, now: float) -> None:
         """A request that is given up is no part of a loop: autocomplete and impatient people do that."""
-        self._used_seconds, self._used_at, self.served_at = self.used_seconds(now) + seconds, now, now
+        self._used_seconds, self._used_at = self.used_seconds(now) + seconds, now
         if is_whole:
             self._replies, self._busy_seconds = self._replies + 1, self._busy_seconds + seconds
             self.usual_seconds = 0.7 * self.usual_seconds + 0.3 * seconds if self.usual_seconds else seconds

@@ -8,7 +8,7 @@ as it has slots, and as many again as spares, so that no slot stands empty. The 
 2. A client that has had nothing for PATIENCE_SECONDS goes before all others, for one request, which yields to nobody.
 3. A spare has not begun, so it is called back at no cost when somebody should go before it.
 4. A model that has to push out another waits until that has drained. Background work does so only once it has waited
-   many times as long as the swap takes, and begins no load while a person needs one.
+   many times as long as the swap takes, and its loads make way for a person's.
 5. A reply yields where that costs less than the wait for it, and only a few times.
 """
 
@@ -228,7 +228,7 @@ class Line:
         for model, lane in self.lanes.items():
             for turn in lane.present(now):
                 if turn.priority is Priority.PERSON and turn.started_at is not None:
-                    seconds[model] = max(seconds.get(model, _OVERLAP_SECONDS), turn.seconds_left(now))
+                    seconds[model] = max(seconds.get(model, 0), turn.seconds_left(now))
         return seconds
 
     def may_load(
@@ -303,8 +303,12 @@ class Line:
             turn.lane.turns.remove(turn)
         turn.lane.may_be_wedged = not is_whole and (turn.lane.may_be_wedged or turn.spoke_at is not None)
         if turn.started_at is not None or is_whole:
-            turn.client.habits.note_use(now - (turn.started_at or now), is_whole, now)
+            # A load says nothing of how long its client's replies are.
+            load_seconds = turn.lane.pace.load_seconds if turn.admitted_at <= turn.lane.loaded_at else 0
+            turn.client.habits.note_use(max(0, now - (turn.started_at or now) - load_seconds), is_whole, now)
             turn.lane.ended_at, turn.lane.last_priority = now, turn.priority
+        if turn.spoke_at is not None or is_whole:
+            turn.client.habits.served_at = now
 
     def _start(self, turn: Turn, now: float) -> None:
         if turn.started_at is None:
@@ -327,6 +331,7 @@ class Line:
             claims += (
                 turn for turn in present if turn.stage is Stage.SENT and (turn.is_loading or not turn.started_at)
             )
+        moves.recalled.extend(self._call_off_loads_for_people(listed, now))
         claims.sort(key=lambda turn: turn.rank(now))
         firsts: dict[Lane, Turn] = {}
         for turn in claims:
@@ -340,7 +345,6 @@ class Line:
                 closed |= {rival.model for rival in rivals}
                 ahead = [each for rival in rivals for each in rival.present(now)]
                 moves.recalled.extend(self._clear_the_card_for(turn, ahead, now))
-                turn.lane.rivals_at = now
                 if not ahead:
                     continue
             if rivals:
@@ -385,7 +389,10 @@ class Line:
             return [each for each in self.others_with_work(turn, now) if is_stuck and each.model[0] == lane.model[0]]
         rivals = self._rivals_of(lane, now) if turn.stage is Stage.WAITING else []
         is_swapping = any(each.is_loading for rival in rivals for each in rival.turns)
-        return rivals if is_swapping or now - lane.rivals_at < _RIVALRY_SECONDS else []
+        # The planner may find that a person had better make do than wait.
+        is_still_to_be_weighed = turn.priority is Priority.PERSON and not turn.admitted_at
+        is_believed = now - lane.rivals_at < _RIVALRY_SECONDS and not is_still_to_be_weighed
+        return rivals if is_swapping or is_believed else []
 
     def _is_swap_due(self, turn: Turn, rivals: list[Lane], now: float) -> bool:
         lane, priorities = turn.lane, (rival.best_priority(now) for rival in rivals)
@@ -466,6 +473,16 @@ class Line:
         )
         return self._recall([*spares, *(running if all_yield else ())])
 
+    def _call_off_loads_for_people(self, listed: Collection[Model], now: float) -> list[Turn]:
+        """A person who has stepped back for a batch's load would often push that model out right afterwards."""
+        unloaded = [lane for lane in self.lanes.values() if lane.model not in listed]
+        heads = (head for lane in unloaded for head in lane.heads())
+        if not any(head.priority is Priority.PERSON and head.rests_until > now for head in heads):
+            return []
+        loading = (lane for lane in unloaded if any(turn.is_loading for turn in lane.turns))
+        turns = (turn for lane in loading if all(map(_may_be_called_off, lane.turns)) for turn in lane.turns)
+        return self._recall(turn for turn in turns if turn.stage is not Stage.RECALLED)
+
     def move(self, lane: Lane) -> list[Turn]:
         """Recalls all of them, so that their model can be placed again. One yield is kept for a game."""
         turns = [turn for turn in lane.turns if turn.stage is not Stage.RECALLED]
@@ -513,6 +530,11 @@ def _goes_before(turn: Turn, spare: Turn, now: float) -> bool:
 def _loads_first(other: Turn, turn: Turn) -> bool:
     is_before_a_batch = other.priority is Priority.PERSON and turn.priority is Priority.BATCH and not turn.was_overdue
     return other.is_loading or is_before_a_batch
+
+
+def _may_be_called_off(turn: Turn) -> bool:
+    is_unheard = turn.spoke_at is None and turn.is_harmless_to_stop
+    return turn.priority is Priority.BATCH and is_unheard and turn.yields < MOST_YIELDS and not turn.was_overdue
 
 
 def _would_be_overtaken(turn: Turn) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from gpu_scaler.core.memory.model import RunnerOptions
 from gpu_scaler.core.planner.choice import Choice, choose
 from gpu_scaler.core.planner.contexts import note_context_in_use, starting_options, wanted_options
-from gpu_scaler.core.planner.situation import Situation, Way
+from gpu_scaler.core.planner.situation import LONGEST_WAIT_SECONDS, Situation, Way
 from gpu_scaler.core.state.holds import BY_HAND, LOADING, OF_A_REQUEST, holds_of
 from gpu_scaler.core.state.ledger import Cause, Demand, HoldKind, ModelState, Placement
 from gpu_scaler.core.state.observation import Leeway
@@ -73,8 +73,8 @@ def _decided(choice: Choice, event: Requested) -> Outcome:
         return Outcome((Defer("a game to end"),))
     if not view.observation.survey and _would_use_more_memory(choice):
         return Outcome((AskTenants(),))
-    if _would_be_raised_beside_a_load(choice):
-        return Outcome((Wait(),))
+    if _is_a_raise(choice) and (delay := _until_a_raise_pays(situation)):
+        return Outcome((delay,))
     if not (choice.best and (awaited := choice.best.plan.awaited)):
         return carry_out(choice)
     note_weighing(choice)
@@ -87,11 +87,21 @@ def _decided(choice: Choice, event: Requested) -> Outcome:
     return Outcome((Wait(replace(event, is_explained=True)),), () if event.is_explained else (line,))
 
 
-def _would_be_raised_beside_a_load(choice: Choice) -> bool:
-    """It would get what that load leaves, and keep it for long after the other model had gone idle."""
-    situation, best = choice.situation, choice.best
-    is_a_raise = best is not None and not situation.must_change and best.plan.layers > choice.unchanged.plan.layers
-    return is_a_raise and bool(situation.view.other_loads()) and situation.waited_seconds < _LOAD_WAIT_SECONDS
+def _is_a_raise(choice: Choice) -> bool:
+    best, situation = choice.best, choice.situation
+    is_free_to_stay = situation.kept is not None and not situation.must_change
+    return is_free_to_stay and best is not None and best.plan.layers > choice.unchanged.plan.layers
+
+
+def _until_a_raise_pays(situation: Situation) -> Wait | Defer | None:
+    """Beside a load it would get only what that leaves. Behind a reply, Ollama would load nothing until that ends."""
+    view = situation.view
+    if situation.awaited_seconds >= LONGEST_WAIT_SECONDS:
+        return None
+    if view.fellow_holds() and view.request.put_off_seconds is not None:
+        view.ledger.holds.pop(view.request.id, None)
+        return Defer("the replies before it")
+    return Wait() if view.other_loads() else None
 
 
 def _waits_for_a_game(choice: Choice) -> bool:
