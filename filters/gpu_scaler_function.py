@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.3.0+aa511e5
+version: 0.3.0+f1effae
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -15058,23 +15058,11 @@ async def _patiently(client: OllamaClient) -> list[Resident]:
         asking.cancel()
 '''
 
-SOURCES["gpu_scaler.core.queue.line"] = r'''
-"""The line before one machine's cards.
-
-Ollama serves whoever asks for a loaded model in order of arrival. So requests wait here, and a model is handed as many
-as it has slots, and as many again as spares, so that no slot stands empty. The rules:
-
-1. People go first, and within a class the client that has had the least of the card lately. A client's requests for
-   one model keep their order.
-2. A client that has had nothing for PATIENCE_SECONDS goes before all others, for one request, which yields to nobody.
-3. A spare has not begun, so it is called back at no cost when somebody should go before it.
-4. A model that has to push out another waits until that has drained. Background work does so only once it has waited
-   many times as long as the swap takes, and its loads make way for a person's.
-5. A reply yields where that costs less than the wait for it, and only a few times.
-"""
+SOURCES["gpu_scaler.core.queue.lanes"] = r'''
+"""What stands in the line: a lane for each model, and in that each client's turns. line.py has the rules."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
@@ -15083,22 +15071,11 @@ from gpu_scaler.core.queue.clients import Caller, Habits
 from gpu_scaler.core.settings.priorities import Priority
 
 PATIENCE_SECONDS = 120
-MOST_YIELDS, MOST_YIELDS_WITH_GAMES = 2, 4
-# A person's second counts as this many of background work. No reply yields to save them less than one.
-_PERSON_WEIGHT, _LEAST_SAVED_SECONDS = 4, 1
-_LOADS_IN_A_SHIFT = 12
 # A client in a loop asks again within this time, so its model is not pushed out in between.
 _LONGEST_LINGER_SECONDS = 3
-# How long it is believed who is in a model's way, and how long a request may hold up the next while it is planned.
-_RIVALRY_SECONDS, _PLANNING_SECONDS = 5, 0.5
 # A reply that its client has not read on for this long may have ended in Ollama.
-_STALLED_SECONDS = 2
-_WEDGED_SECONDS = 10
-# Two replies overlap for certain once both have been heard this long after the later began.
-_OVERLAP_SECONDS = 0.05
-# A reply that is this short is over before the next spare has found its way to the slot.
-_QUICK_SECONDS, _SPARES_OF_QUICK_WORK = 0.05, 4
-_FORGOTTEN_SECONDS, _MOST_IDLE = 600, 1024
+STALLED_SECONDS = 2
+FORGOTTEN_SECONDS = 600
 
 # A server, and a model there.
 Model = tuple[str, str]
@@ -15151,9 +15128,9 @@ class Lane:
     # With no reading, those that it was seen to take turns with.
     seen_rivals: frozenset[Model] = frozenset()
     # When its last turn ended, and that turn's class.
-    ended_at: float = -_FORGOTTEN_SECONDS
+    ended_at: float = -FORGOTTEN_SECONDS
     last_priority: Priority = Priority.BATCH
-    loaded_at: float = -_FORGOTTEN_SECONDS
+    loaded_at: float = -FORGOTTEN_SECONDS
     # A stream was hung up on, and no reply has begun since. Now and then Ollama never frees such a slot.
     may_be_wedged: bool = False
     rests_until: float = 0
@@ -15167,7 +15144,7 @@ class Lane:
 
     def present(self, now: float) -> list["Turn"]:
         """Those that hold a slot or are next for one."""
-        return [turn for turn in self.turns if turn.read_at is None or now - turn.read_at < _STALLED_SECONDS]
+        return [turn for turn in self.turns if turn.read_at is None or now - turn.read_at < STALLED_SECONDS]
 
     def best_priority(self, now: float) -> Priority | None:
         """Of the work that it has or is about to get. None if there is none."""
@@ -15249,6 +15226,52 @@ class Turn:
         if self.resumption() is Resumption.STARTS_AGAIN:
             return now - (self.started_at or now)
         return (self.prompt_tokens + self.lines) * self.lane.pace.reading_seconds
+'''
+
+SOURCES["gpu_scaler.core.queue.line"] = r'''
+"""The line before one machine's cards.
+
+Ollama serves whoever asks for a loaded model in order of arrival. So requests wait here, and a model is handed as many
+as it has slots, and as many again as spares, so that no slot stands empty. The rules:
+
+1. People go first, and within a class the client that has had the least of the card lately. A client's requests for
+   one model keep their order.
+2. A client that has had nothing for PATIENCE_SECONDS goes before all others, for one request, which yields to nobody.
+3. A spare has not begun, so it is called back at no cost when somebody should go before it.
+4. A model that has to push out another waits until that has drained. Background work does so only once it has waited
+   many times as long as the swap takes, and its loads make way for a person's.
+5. A reply yields where that costs less than the wait for it, and only a few times.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from gpu_scaler.core.queue.clients import Caller, Habits
+from gpu_scaler.core.queue.lanes import (
+    FORGOTTEN_SECONDS,
+    PATIENCE_SECONDS,
+    STALLED_SECONDS,
+    Client,
+    Lane,
+    Model,
+    Resumption,
+    Stage,
+    Turn,
+)
+from gpu_scaler.core.settings.priorities import Priority
+
+MOST_YIELDS, MOST_YIELDS_WITH_GAMES = 2, 4
+# A person's second counts as this many of background work. No reply yields to save them less than one.
+_PERSON_WEIGHT, _LEAST_SAVED_SECONDS = 4, 1
+_LOADS_IN_A_SHIFT = 12
+# How long it is believed who is in a model's way, and how long a request may hold up the next while it is planned.
+_RIVALRY_SECONDS, _PLANNING_SECONDS = 5, 0.5
+_WEDGED_SECONDS = 10
+# Two replies overlap for certain once both have been heard this long after the later began.
+_OVERLAP_SECONDS = 0.05
+# A reply that is this short is over before the next spare has found its way to the slot.
+_QUICK_SECONDS, _SPARES_OF_QUICK_WORK = 0.05, 4
+_MOST_IDLE = 1024
 
 
 class Moves(NamedTuple):
@@ -15276,7 +15299,7 @@ class Line:
         for model, lane in list(self.lanes.items()):
             if len(lane.clients) > _MOST_IDLE and not self._arrivals % _MOST_IDLE:
                 lane.clients = {name: client for name, client in lane.clients.items() if client.habits.out}
-            is_old = now - lane.ended_at > _FORGOTTEN_SECONDS or len(self.lanes) > _MOST_IDLE
+            is_old = now - lane.ended_at > FORGOTTEN_SECONDS or len(self.lanes) > _MOST_IDLE
             if is_old and not any(client.habits.out for client in lane.clients.values()):
                 del self.lanes[model]
 
@@ -15445,7 +15468,7 @@ class Line:
         if turn.is_loading:
             # Ollama may have found that another model must leave, and wait for a pause that a queue never makes.
             takes_no_chance = turn.loads_blindly and turn.priority is Priority.PERSON
-            is_late = now - turn.admitted_at > 2 * lane.pace.load_seconds + _STALLED_SECONDS
+            is_late = now - turn.admitted_at > 2 * lane.pace.load_seconds + STALLED_SECONDS
             is_stuck = lane.model not in listed and (takes_no_chance or is_late)
             return [each for each in self.others_with_work(turn, now) if is_stuck and each.model[0] == lane.model[0]]
         rivals = self._rivals_of(lane, now) if turn.stage is Stage.WAITING else []
@@ -15558,7 +15581,7 @@ class Line:
 
     def empty(self, lane: Lane, now: float) -> list[Turn]:
         """Ollama unloads a model, and so frees its slots, only once no request is waiting for it."""
-        lane.may_be_wedged, lane.rests_until = False, now + _STALLED_SECONDS
+        lane.may_be_wedged, lane.rests_until = False, now + STALLED_SECONDS
         return self._recall([turn for turn in lane.turns if turn.spoke_at is None and turn.stage is not Stage.RECALLED])
 
     def make_way(self, request_ids: Collection[str], job_seconds: float | None, now: float) -> list[Turn]:
@@ -15630,7 +15653,8 @@ from contextlib import asynccontextmanager, suppress
 
 from gpu_scaler.core.errors import Symptom, UpstreamError, refusal
 from gpu_scaler.core.queue.clients import Caller
-from gpu_scaler.core.queue.line import Line, Model, Stage, Turn
+from gpu_scaler.core.queue.lanes import Model, Stage, Turn
+from gpu_scaler.core.queue.line import Line
 from gpu_scaler.faults import failing_open
 
 _TICK_SECONDS, _NOTICEABLE_SECONDS = 0.1, 1
@@ -19730,7 +19754,7 @@ from collections.abc import Collection
 from gpu_scaler.core.planner.choice import choose
 from gpu_scaler.core.planner.costs import Costs
 from gpu_scaler.core.planner.situation import Situation
-from gpu_scaler.core.queue.line import Model, Pace, Turn
+from gpu_scaler.core.queue.lanes import Model, Pace, Turn
 from gpu_scaler.core.state.ledger import Placement
 from gpu_scaler.core.state.view import ModelView
 
@@ -19788,7 +19812,7 @@ from dataclasses import replace
 
 from gpu_scaler.core.errors import Failure, Symptom
 from gpu_scaler.core.queue.clients import Caller
-from gpu_scaler.core.queue.line import Model, Resumption, Stage
+from gpu_scaler.core.queue.lanes import Model, Resumption, Stage
 from gpu_scaler.core.queue.rivals import pace_of, rivals_of, seconds_saved_by_moving
 from gpu_scaler.core.settings.priorities import Priority
 from gpu_scaler.core.state.observation import Role
@@ -19968,7 +19992,7 @@ from typing import Any
 from gpu_scaler.core.errors import Failure, FailureKind, Symptom, UpstreamError, no_connection
 from gpu_scaler.core.memory.context import pictures_in
 from gpu_scaler.core.memory.model import Model, layer_ceiling, reloading_options, runner_options
-from gpu_scaler.core.queue.line import Resumption, Stage
+from gpu_scaler.core.queue.lanes import Resumption, Stage
 from gpu_scaler.core.settings.names import model_key
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.ledger import Placement
@@ -23123,7 +23147,7 @@ from typing import Any
 from gpu_scaler.answers import AnswerError, parsed
 from gpu_scaler.core.errors import Failure, FailureKind, Symptom, UpstreamError
 from gpu_scaler.core.memory.model import whole_number
-from gpu_scaler.core.queue.line import Resumption
+from gpu_scaler.core.queue.lanes import Resumption
 from gpu_scaler.core.steps.recover import Silence
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.client import OllamaClient
@@ -25163,7 +25187,7 @@ from typing import Any
 from gpu_scaler.answers import AnswerError, parsed, pieces_of
 from gpu_scaler.background import giving_way
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.core.queue.line import Resumption
+from gpu_scaler.core.queue.lanes import Resumption
 from gpu_scaler.core.state.observation import Leeway
 from gpu_scaler.core.steps.recover import Silence
 from gpu_scaler.ollama.dialects.anthropic_messages import AnthropicMessages
@@ -25853,5 +25877,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+aa511e5")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+f1effae")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import pytest
 
 from gpu_scaler.core.queue.clients import Caller
-from gpu_scaler.core.queue.line import MOST_YIELDS, PATIENCE_SECONDS, Line, Pace, Resumption, Stage
+from gpu_scaler.core.queue.lanes import PATIENCE_SECONDS, Pace, Resumption, Stage
+from gpu_scaler.core.queue.line import MOST_YIELDS, Line
 from gpu_scaler.core.settings.priorities import Priority
 from gpu_scaler.core.settings.valves import AdminValves
 

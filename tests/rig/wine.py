@@ -17,7 +17,7 @@ COMPILER = "x86_64-w64-mingw32-gcc"
 # Later builds need parts of Windows that Wine 8 lacks.
 _PACKAGES = ("pydantic==2.7.1", "numpy<2")
 _PLUGINS = ("pytest-asyncio", "pytest-timeout", "pytest-xdist")
-_FOR_TESTS = (*_PLUGINS, "filelock", "hypothesis", "python-socketio[client]")
+_FOR_TESTS = ("redis", *_PLUGINS, "filelock", "hypothesis", "python-socketio[client]")
 # Under Wine 8, Python does not start unless all three of its streams are pipes.
 _THROUGH_PIPES = ["bash", "-c", 'set -o pipefail; { true | wine "$@" 2>&1 >&3 | cat >&2; } 3>&1 | cat', "wine"]
 # Wine 8 lacks the call by which psutil asks for a program's path. This one does not read its memory either.

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from gpu_scaler.core.queue.line import Stage
+from gpu_scaler.core.queue.lanes import Stage
 from gpu_scaler.core.settings.priorities import Priority
 from gpu_scaler.core.state.history import CardUse
 from gpu_scaler.core.state.holds import BY_HAND, OF_A_PROGRAM, holds_of

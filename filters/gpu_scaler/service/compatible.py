@@ -13,7 +13,7 @@ from typing import Any
 from gpu_scaler.answers import AnswerError, parsed, pieces_of
 from gpu_scaler.background import giving_way
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.core.queue.line import Resumption
+from gpu_scaler.core.queue.lanes import Resumption
 from gpu_scaler.core.state.observation import Leeway
 from gpu_scaler.core.steps.recover import Silence
 from gpu_scaler.ollama.dialects.anthropic_messages import AnthropicMessages

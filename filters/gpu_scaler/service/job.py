@@ -14,7 +14,7 @@ from typing import Any
 from gpu_scaler.core.errors import Failure, FailureKind, Symptom, UpstreamError, no_connection
 from gpu_scaler.core.memory.context import pictures_in
 from gpu_scaler.core.memory.model import Model, layer_ceiling, reloading_options, runner_options
-from gpu_scaler.core.queue.line import Resumption, Stage
+from gpu_scaler.core.queue.lanes import Resumption, Stage
 from gpu_scaler.core.settings.names import model_key
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.ledger import Placement

@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager, suppress
 
 from gpu_scaler.core.errors import Symptom, UpstreamError, refusal
 from gpu_scaler.core.queue.clients import Caller
-from gpu_scaler.core.queue.line import Line, Model, Stage, Turn
+from gpu_scaler.core.queue.lanes import Model, Stage, Turn
+from gpu_scaler.core.queue.line import Line
 from gpu_scaler.faults import failing_open
 
 _TICK_SECONDS, _NOTICEABLE_SECONDS = 0.1, 1

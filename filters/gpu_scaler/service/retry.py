@@ -15,7 +15,7 @@ from typing import Any
 from gpu_scaler.answers import AnswerError, parsed
 from gpu_scaler.core.errors import Failure, FailureKind, Symptom, UpstreamError
 from gpu_scaler.core.memory.model import whole_number
-from gpu_scaler.core.queue.line import Resumption
+from gpu_scaler.core.queue.lanes import Resumption
 from gpu_scaler.core.steps.recover import Silence
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.client import OllamaClient

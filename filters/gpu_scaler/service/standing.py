@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from gpu_scaler.core.errors import Failure, Symptom
 from gpu_scaler.core.queue.clients import Caller
-from gpu_scaler.core.queue.line import Model, Resumption, Stage
+from gpu_scaler.core.queue.lanes import Model, Resumption, Stage
 from gpu_scaler.core.queue.rivals import pace_of, rivals_of, seconds_saved_by_moving
 from gpu_scaler.core.settings.priorities import Priority
 from gpu_scaler.core.state.observation import Role

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from gpu_scaler.core.planner.choice import choose
 from gpu_scaler.core.planner.costs import Costs
 from gpu_scaler.core.planner.situation import Situation
-from gpu_scaler.core.queue.line import Model, Pace, Turn
+from gpu_scaler.core.queue.lanes import Model, Pace, Turn
 from gpu_scaler.core.state.ledger import Placement
 from gpu_scaler.core.state.view import ModelView
 
