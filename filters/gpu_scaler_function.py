@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.3.0+f1effae
+version: 0.3.0+5b7e876
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -9929,12 +9929,13 @@ class Habits:
         # A person's requests pile up too, if they are kept waiting.
         self._has_flooded |= self.out > _MOST_OUT and now - self.served_at < _PAUSE_SECONDS
 
-    def note_use(self, seconds: float, is_whole: bool, now: float) -> None:
+    def note_use(self, seconds: float, load_seconds: float, is_whole: bool, now: float) -> None:
         """A request that is given up is no part of a loop: autocomplete and impatient people do that."""
         self._used_seconds, self._used_at = self.used_seconds(now) + seconds, now
         if is_whole:
             self._replies, self._busy_seconds = self._replies + 1, self._busy_seconds + seconds
-            self.usual_seconds = 0.7 * self.usual_seconds + 0.3 * seconds if self.usual_seconds else seconds
+            reply_seconds = max(0, seconds - load_seconds)
+            self.usual_seconds = 0.7 * (self.usual_seconds or reply_seconds) + 0.3 * reply_seconds
 '''
 
 SOURCES["gpu_scaler.core.steps.records"] = r'''
@@ -10219,6 +10220,8 @@ from gpu_scaler.core.steps.records import Record
 from vram_estimator.listing import Load
 
 # An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
+# The only thing that a request is put off for with no limit.
+A_GAMES_END = "a game to end"
 IDLE_UNLOAD_SECONDS = 1.0
 # After an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
 MEMORY_RETURN_SECONDS = 5.0
@@ -11700,7 +11703,7 @@ from gpu_scaler.core.state.holds import BY_HAND, LOADING, OF_A_REQUEST, holds_of
 from gpu_scaler.core.state.ledger import Cause, Demand, HoldKind, ModelState, Placement
 from gpu_scaler.core.state.observation import Leeway
 from gpu_scaler.core.state.view import ModelView, Phase
-from gpu_scaler.core.steps.events import AskTenants, Defer, Outcome, Requested, Wait
+from gpu_scaler.core.steps.events import A_GAMES_END, AskTenants, Defer, Outcome, Requested, Wait
 from gpu_scaler.core.steps.measure import running_placement
 from gpu_scaler.core.steps.place import carry_out, decision_for, hold_context, note_weighing
 from gpu_scaler.core.steps.records import Audience, Decided, Noted
@@ -11760,7 +11763,7 @@ def _decided(choice: Choice, event: Requested) -> Outcome:
         return replace(outcome, records=(record,))
     if _waits_for_a_game(choice):
         view.ledger.holds.pop(view.request.id, None)
-        return Outcome((Defer("a game to end"),))
+        return Outcome((Defer(A_GAMES_END),))
     if not view.observation.survey and _would_use_more_memory(choice):
         return Outcome((AskTenants(),))
     if _is_a_raise(choice) and (delay := _until_a_raise_pays(situation)):
@@ -11780,7 +11783,8 @@ def _decided(choice: Choice, event: Requested) -> Outcome:
 def _is_a_raise(choice: Choice) -> bool:
     best, situation = choice.best, choice.situation
     is_free_to_stay = situation.kept is not None and not situation.must_change
-    return is_free_to_stay and best is not None and best.plan.layers > choice.unchanged.plan.layers
+    plan = best.plan if best and not best.plan.awaited else choice.unchanged.plan
+    return is_free_to_stay and plan.layers > choice.unchanged.plan.layers
 
 
 def _until_a_raise_pays(situation: Situation) -> Wait | Defer | None:
@@ -15380,18 +15384,18 @@ class Line:
             lane.seen_slots = lane.slots + 1
         self._take_out(turn, now, is_whole=busy_seconds is not None)
         turn.client.habits.out -= 1
-        turn.client.habits.served_at = turn.client.habits.served_at if turn.client.habits.out else now
+        if turn.started_at is not None or busy_seconds is not None or not turn.client.habits.out:
+            turn.client.habits.served_at = now
 
     def _take_out(self, turn: Turn, now: float, is_whole: bool) -> None:
         if turn in turn.lane.turns:
             turn.lane.turns.remove(turn)
         turn.lane.may_be_wedged = not is_whole and (turn.lane.may_be_wedged or turn.spoke_at is not None)
         if turn.started_at is not None or is_whole:
-            # A load says nothing of how long its client's replies are.
             load_seconds = turn.lane.pace.load_seconds if turn.admitted_at <= turn.lane.loaded_at else 0
-            turn.client.habits.note_use(max(0, now - (turn.started_at or now) - load_seconds), is_whole, now)
+            turn.client.habits.note_use(now - (turn.started_at or now), load_seconds, is_whole, now)
             turn.lane.ended_at, turn.lane.last_priority = now, turn.priority
-        if turn.spoke_at is not None or is_whole:
+        if turn.spoke_at is not None:
             turn.client.habits.served_at = now
 
     def _start(self, turn: Turn, now: float) -> None:
@@ -15433,6 +15437,9 @@ class Line:
                     continue
             if rivals:
                 closed.add(turn.lane.model)
+            elif not turn.lane.turns:
+                # It is weighed again, and what has drained for it must not fill meanwhile.
+                closed |= turn.lane.rivals
         for turn in claims:
             if turn.lane.model in closed or turn.stage is Stage.RECALLED:
                 continue
@@ -15655,6 +15662,7 @@ from gpu_scaler.core.errors import Symptom, UpstreamError, refusal
 from gpu_scaler.core.queue.clients import Caller
 from gpu_scaler.core.queue.lanes import Model, Stage, Turn
 from gpu_scaler.core.queue.line import Line
+from gpu_scaler.core.steps.events import A_GAMES_END
 from gpu_scaler.faults import failing_open
 
 _TICK_SECONDS, _NOTICEABLE_SECONDS = 0.1, 1
@@ -15704,11 +15712,11 @@ class Queue:
         for turn in turns:
             self.places[turn].recall()
 
-    def turn_away(self, only_the_resting: bool) -> None:
-        """Each request that waits gets an error. Those that rest for a game would hold up a stop for as long as it."""
-        resting = {turn.client for turn in self.waiting() if turn.rests_until > time.monotonic()}
+    def turn_away(self, only_for_a_game: bool) -> None:
+        """Each request that waits gets an error. Those that wait for a game would hold up a stop for as long as it."""
+        put_off = {turn.client for turn in self.waiting() if self.places[turn].put_off_for == A_GAMES_END}
         for turn in self.waiting():
-            if not only_the_resting or turn.client in resting:
+            if not only_for_a_game or turn.client in put_off:
                 self.places[turn].let_in(is_turned_away=True)
 
 
@@ -19816,7 +19824,7 @@ from gpu_scaler.core.queue.lanes import Model, Resumption, Stage
 from gpu_scaler.core.queue.rivals import pace_of, rivals_of, seconds_saved_by_moving
 from gpu_scaler.core.settings.priorities import Priority
 from gpu_scaler.core.state.observation import Role
-from gpu_scaler.core.steps.events import Released
+from gpu_scaler.core.steps.events import A_GAMES_END, Released
 from gpu_scaler.core.steps.records import Queued
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine
@@ -19835,7 +19843,8 @@ class Standing:
         self._executor, request = executor, executor.request
         self.place = executor.machine.queue.join(request.id, caller, (request.server, request.model))
         self._turn, self._busy_since = self.place.turn, 0.0
-        self._told, self._put_off_since = "", 0.0
+        self._told = ""
+        self._put_off_since: float | None = None
         self._yields, self._is_moving = 0, False
         self._watching: asyncio.Task[None] | None = None
 
@@ -19850,7 +19859,8 @@ class Standing:
         while True:
             if await self.place.wait(self._tell) or not has_looked:
                 await look()
-            put_off_seconds = time.monotonic() - self._put_off_since if self.place.put_off_for else 0
+            self.place.put_off_for = ""
+            put_off_seconds = 0 if self._put_off_since is None else time.monotonic() - self._put_off_since
             self._executor.request = replace(self._executor.request, put_off_seconds=put_off_seconds)
             if self._turn.stage is Stage.RECALLED:
                 self.place.step_back()
@@ -19913,7 +19923,7 @@ class Standing:
 
     async def note_placement(self, reply_limit: int, note_load: Callable[[], Awaitable[None]]) -> None:
         """`reply_limit` is 0 unless the reply is likely to reach it."""
-        executor, turn, self.place.put_off_for = self._executor, self._turn, ""
+        executor, turn, self._put_off_since = self._executor, self._turn, None
         turn.prompt_tokens, turn.expected_lines = executor.request.prompt_tokens, reply_limit
         turn.silent_seconds = reply_limit * _SLOWEST_TOKEN_SECONDS or _LONGEST_SILENCE_SECONDS
         if placement := executor.placement:
@@ -19940,21 +19950,21 @@ class Standing:
         """Whether it is a reason to wait in line again, which has then begun."""
         if failure.symptom is Symptom.BUSY:
             self._busy_since = self._busy_since or time.monotonic()
-        if (
-            failure.symptom not in _REST_SECONDS
-            or time.monotonic() - (self._busy_since or time.monotonic()) > _MOST_BUSY_SECONDS
-        ):
+            if time.monotonic() - self._busy_since > _MOST_BUSY_SECONDS:
+                return False
+        if failure.symptom not in _REST_SECONDS:
             return False
         executor, has_yielded = self._executor, self._turn.yields > self._yields
         self._yields = self._turn.yields
         causes = {Symptom.DEFERRED: failure.text, Symptom.BUSY: "a busy Ollama"}
-        if (cause := causes.get(failure.symptom, "")) != self.place.put_off_for:
-            self.place.put_off_for, self._put_off_since = cause, time.monotonic()
+        self.place.put_off_for = causes.get(failure.symptom, "")
         await executor.play(Released(executor.request))
         self.place.step_back(_REST_SECONDS[failure.symptom])
-        if failure.symptom is Symptom.DEFERRED:
+        if self.place.put_off_for == A_GAMES_END:
             # No other client keeps it waiting, so it earns no claim against them.
             self._turn.client.habits.served_at = time.monotonic()
+        elif failure.symptom is Symptom.DEFERRED:
+            self._put_off_since = self._put_off_since or time.monotonic()
         was_moving, self._is_moving = self._is_moving, False
         if has_yielded and executor.tell and not was_moving:
             await executor.tell("The reply has made way for something that could not wait, and goes on afterwards")
@@ -19999,6 +20009,7 @@ from gpu_scaler.core.state.ledger import Placement
 from gpu_scaler.core.state.observation import Leeway, Observation, Request, Role
 from gpu_scaler.core.steps.events import Returned
 from gpu_scaler.core.steps.records import AttemptFailed, Waited
+from gpu_scaler.core.steps.recover import Silence
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.wire import ReplyLine, RequestBody
 from gpu_scaler.service.controller import known_controller_of
@@ -20238,6 +20249,16 @@ class Job:
             await self.placer.note_first_words()
             if self._standing:
                 await self._standing.note_pace()
+
+    async def after_silence(self) -> Silence:
+        """As the placer's, with any wait in line that asking again takes."""
+        try:
+            return await self.placer.after_silence()
+        except UpstreamError as error:
+            if error.failure.symptom is not Symptom.DEFERRED:
+                raise
+            await self._place(error.failure)
+        return Silence.ASK_AGAIN
 
     async def retry(self, failure: Failure) -> None:
         """Returns when there is a placement to try again under. Otherwise raises what the user should be told."""
@@ -23349,7 +23370,7 @@ async def _all_attempts(
             async with aclosing(_one_attempt(job, route, send, reply)) as lines:
                 async for line in lines:
                     yield line
-            silence = Silence.ACCEPT if reply.is_over(job.model.repeat_limit) else await job.placer.after_silence()
+            silence = Silence.ACCEPT if reply.is_over(job.model.repeat_limit) else await job.after_silence()
             if silence is Silence.ACCEPT:
                 return
             failure = DROPPED if silence is Silence.CRASH else None
@@ -25420,7 +25441,7 @@ class CompatibleCall:
                 raise UpstreamError(replace(broken_off, text=f"{broken_off.text}. {CANNOT_CONTINUE.text}."))
             # A loop inside a tool call looks like a crash from here. Asking again shows which it is.
             may_have_looped = failure is _BROKEN_OFF and job.has_tools
-            asks_again = may_have_looped and await job.placer.after_silence() is Silence.ASK_AGAIN
+            asks_again = may_have_looped and await job.after_silence() is Silence.ASK_AGAIN
             rest = streamed_reply(job, dialect.native_route, send, self._reply, None if asks_again else failure)
             async with aclosing(rest) as lines:
                 async for line in lines:
@@ -25877,5 +25898,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+f1effae")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+5b7e876")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -247,3 +247,24 @@ def test_a_batchs_load_is_called_off_for_a_persons():
     person = world.ask("person", SMALL, 1)
     world.run(20)
     assert person.began_at < batch.began_at and batch.turn.yields == 1
+
+
+def test_a_model_with_two_slots_and_long_replies_drains_for_a_person():
+    world = Simulation(slots=2, loaded={A: 0})
+    for number in range(20):
+        world.ask("batch", A, 20 if number else 7, Resumption.IS_LOST, Priority.BATCH)
+    world.run(10)
+    person = world.ask("person", B, 1)
+    world.run(20 + LOAD_SECONDS)
+    assert person.began_at
+
+
+def test_a_client_whose_requests_all_fail_unheard_is_not_overdue_for_ever():
+    line = Line()
+    first, second = (line.join("", Caller("pool"), A, 1000) for _ in range(2))
+    now = 1000 + PATIENCE_SECONDS
+    assert line.decide(now, {A}).admitted == [first] and first.was_overdue
+    line.send(first, now)
+    first.started_at = now
+    line.leave(first, now + 1, None)
+    assert not second.is_overdue(now + 1)

@@ -166,3 +166,18 @@ def test_a_priority_that_is_none_is_named_and_no_key_is_kept(serve):
     serve.terminate()
     serve.process.wait(20)
     assert not any(b"secret-key" in file.read_bytes() for file in serve.folder.rglob("*") if file.is_file())
+
+
+def test_a_stop_still_serves_a_request_that_waits_for_an_image(scripted, pool, tmp_path):
+    with (
+        ComfyUI(scripted.card, 3 * GIB) as generator,
+        Serve(tmp_path / "home", scripted.url, scripted.card, tenants=f"comfyui={generator.url}") as serve,
+    ):
+        generator.reading_seconds, generator.job_seconds = 2, 3
+        ask(serve, 1, 9)
+        generator.order_in_its_own_page()
+        wait_for(lambda: serve.promises)
+        asked = pool.submit(ask, serve, 1, 9, BACKGROUND)
+        wait_for(lambda: serve.report(0)["servers"][0]["waiting"])
+        serve.terminate()
+        assert text_of(asked.result()) == counted(1, 9) and generator.drawn

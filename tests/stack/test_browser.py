@@ -127,7 +127,9 @@ def test_from_importing_the_file_to_a_reply_through_a_squeeze(browser, webui, ol
     browser.keyboard.press("Enter")
     expect(browser.get_by_label("Regenerate").last).to_be_visible()
     expect(browser.frame_locator("iframe").last.locator("svg").first).to_be_visible()
-    expect(reply.get_by_text("Slow ").first).to_be_in_viewport()
+    # The page and the text below it open with the same headline, and the frame may grow after the chat has scrolled.
+    headlines = [each.get_by_text("Slow ").first for each in (reply, browser.frame_locator("iframe").last)]
+    wait_for(lambda: any(0 <= each.bounding_box()["y"] < browser.viewport_size["height"] for each in headlines))
     picture(browser, "report")
 
     webui.set_valves(intercept_requests=False)

@@ -100,6 +100,8 @@ def test_after_an_evening_the_page_agrees_with_the_cards_ledger_and_ollamas_log(
         wait_for(agrees, 20, moments)
 
     chat(tasks=["title_generation"])
+    # The crash below is meant for a chat, and not for this title.
+    wait_for(lambda: len(re.findall(r'GIN\].*"/api/chat"', server.log)) >= 2)
     note("a chat")
     # For a moment there is no room to compute in. The reply crashes, and is retried.
     card.set(scratch=5 * GIB)

@@ -73,7 +73,7 @@ class _Running:
         """Requests that wait are served too, or are told that they will not be."""
         self._is_parting, deadline = True, time.monotonic() + PARTING_SECONDS
         while self._count and time.monotonic() < deadline:
-            queue.turn_away(only_the_resting=time.monotonic() < deadline - _LAST_CALL_SECONDS)
+            queue.turn_away(only_for_a_game=time.monotonic() < deadline - _LAST_CALL_SECONDS)
             await asyncio.sleep(0.05)
 
 

@@ -82,6 +82,8 @@ class Takings:
         if not view.observation.reading or view.has_caught_a_load or now - self._ended_at < _FREEING_SECONDS:
             return
         has_a_job = bool(holds_of(view.ledger, HoldKind.JOB))
+        # A model leaves Ollama's list before it leaves the card, and its memory would pass for a program's meanwhile.
+        is_freeing = now - self._unloaded_at < _FREEING_SECONDS
         growing = [name for name in self._growing(now) if not _by_name(programs, name)]
         if not has_a_job:
             self._follow_the_others(view, now)
@@ -92,10 +94,8 @@ class Takings:
             run.is_singled_out &= not (name in growing and is_in_doubt)
             run.was_crowded |= view.free_bytes < _CROWDED_BYTES and any(model.most_bytes for model in view.models())
             run.most_bytes = min(MOST_GAME_BYTES, max(card.total_bytes for card in view.observation.reading))
-            # A model leaves Ollama's list before it leaves the card.
-            may_be_a_models = name in growing and now - self._unloaded_at < _FREEING_SECONDS
-            run.note(min(size_bytes, run.held_bytes) if may_be_a_models else size_bytes, now)
-        if not has_a_job:
+            run.note(min(size_bytes, run.held_bytes) if is_freeing and name in growing else size_bytes, now)
+        if not (has_a_job or is_freeing):
             self._follow_the_resting(view, programs, now)
         if not growing:
             # Whatever else has come is no game's, so the next one is measured from its own start.

@@ -246,7 +246,7 @@ class CompatibleCall:
                 raise UpstreamError(replace(broken_off, text=f"{broken_off.text}. {CANNOT_CONTINUE.text}."))
             # A loop inside a tool call looks like a crash from here. Asking again shows which it is.
             may_have_looped = failure is _BROKEN_OFF and job.has_tools
-            asks_again = may_have_looped and await job.placer.after_silence() is Silence.ASK_AGAIN
+            asks_again = may_have_looped and await job.after_silence() is Silence.ASK_AGAIN
             rest = streamed_reply(job, dialect.native_route, send, self._reply, None if asks_again else failure)
             async with aclosing(rest) as lines:
                 async for line in lines:

@@ -21,6 +21,7 @@ from gpu_scaler.core.state.ledger import Placement
 from gpu_scaler.core.state.observation import Leeway, Observation, Request, Role
 from gpu_scaler.core.steps.events import Returned
 from gpu_scaler.core.steps.records import AttemptFailed, Waited
+from gpu_scaler.core.steps.recover import Silence
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.wire import ReplyLine, RequestBody
 from gpu_scaler.service.controller import known_controller_of
@@ -260,6 +261,16 @@ class Job:
             await self.placer.note_first_words()
             if self._standing:
                 await self._standing.note_pace()
+
+    async def after_silence(self) -> Silence:
+        """As the placer's, with any wait in line that asking again takes."""
+        try:
+            return await self.placer.after_silence()
+        except UpstreamError as error:
+            if error.failure.symptom is not Symptom.DEFERRED:
+                raise
+            await self._place(error.failure)
+        return Silence.ASK_AGAIN
 
     async def retry(self, failure: Failure) -> None:
         """Returns when there is a placement to try again under. Otherwise raises what the user should be told."""

@@ -9,6 +9,7 @@ from gpu_scaler.core.errors import Symptom, UpstreamError, refusal
 from gpu_scaler.core.queue.clients import Caller
 from gpu_scaler.core.queue.lanes import Model, Stage, Turn
 from gpu_scaler.core.queue.line import Line
+from gpu_scaler.core.steps.events import A_GAMES_END
 from gpu_scaler.faults import failing_open
 
 _TICK_SECONDS, _NOTICEABLE_SECONDS = 0.1, 1
@@ -58,11 +59,11 @@ class Queue:
         for turn in turns:
             self.places[turn].recall()
 
-    def turn_away(self, only_the_resting: bool) -> None:
-        """Each request that waits gets an error. Those that rest for a game would hold up a stop for as long as it."""
-        resting = {turn.client for turn in self.waiting() if turn.rests_until > time.monotonic()}
+    def turn_away(self, only_for_a_game: bool) -> None:
+        """Each request that waits gets an error. Those that wait for a game would hold up a stop for as long as it."""
+        put_off = {turn.client for turn in self.waiting() if self.places[turn].put_off_for == A_GAMES_END}
         for turn in self.waiting():
-            if not only_the_resting or turn.client in resting:
+            if not only_for_a_game or turn.client in put_off:
                 self.places[turn].let_in(is_turned_away=True)
 
 

@@ -217,7 +217,7 @@ async def _all_attempts(
             async with aclosing(_one_attempt(job, route, send, reply)) as lines:
                 async for line in lines:
                     yield line
-            silence = Silence.ACCEPT if reply.is_over(job.model.repeat_limit) else await job.placer.after_silence()
+            silence = Silence.ACCEPT if reply.is_over(job.model.repeat_limit) else await job.after_silence()
             if silence is Silence.ACCEPT:
                 return
             failure = DROPPED if silence is Silence.CRASH else None

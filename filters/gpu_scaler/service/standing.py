@@ -11,7 +11,7 @@ from gpu_scaler.core.queue.lanes import Model, Resumption, Stage
 from gpu_scaler.core.queue.rivals import pace_of, rivals_of, seconds_saved_by_moving
 from gpu_scaler.core.settings.priorities import Priority
 from gpu_scaler.core.state.observation import Role
-from gpu_scaler.core.steps.events import Released
+from gpu_scaler.core.steps.events import A_GAMES_END, Released
 from gpu_scaler.core.steps.records import Queued
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine
@@ -30,7 +30,8 @@ class Standing:
         self._executor, request = executor, executor.request
         self.place = executor.machine.queue.join(request.id, caller, (request.server, request.model))
         self._turn, self._busy_since = self.place.turn, 0.0
-        self._told, self._put_off_since = "", 0.0
+        self._told = ""
+        self._put_off_since: float | None = None
         self._yields, self._is_moving = 0, False
         self._watching: asyncio.Task[None] | None = None
 
@@ -45,7 +46,8 @@ class Standing:
         while True:
             if await self.place.wait(self._tell) or not has_looked:
                 await look()
-            put_off_seconds = time.monotonic() - self._put_off_since if self.place.put_off_for else 0
+            self.place.put_off_for = ""
+            put_off_seconds = 0 if self._put_off_since is None else time.monotonic() - self._put_off_since
             self._executor.request = replace(self._executor.request, put_off_seconds=put_off_seconds)
             if self._turn.stage is Stage.RECALLED:
                 self.place.step_back()
@@ -108,7 +110,7 @@ class Standing:
 
     async def note_placement(self, reply_limit: int, note_load: Callable[[], Awaitable[None]]) -> None:
         """`reply_limit` is 0 unless the reply is likely to reach it."""
-        executor, turn, self.place.put_off_for = self._executor, self._turn, ""
+        executor, turn, self._put_off_since = self._executor, self._turn, None
         turn.prompt_tokens, turn.expected_lines = executor.request.prompt_tokens, reply_limit
         turn.silent_seconds = reply_limit * _SLOWEST_TOKEN_SECONDS or _LONGEST_SILENCE_SECONDS
         if placement := executor.placement:
@@ -135,21 +137,21 @@ class Standing:
         """Whether it is a reason to wait in line again, which has then begun."""
         if failure.symptom is Symptom.BUSY:
             self._busy_since = self._busy_since or time.monotonic()
-        if (
-            failure.symptom not in _REST_SECONDS
-            or time.monotonic() - (self._busy_since or time.monotonic()) > _MOST_BUSY_SECONDS
-        ):
+            if time.monotonic() - self._busy_since > _MOST_BUSY_SECONDS:
+                return False
+        if failure.symptom not in _REST_SECONDS:
             return False
         executor, has_yielded = self._executor, self._turn.yields > self._yields
         self._yields = self._turn.yields
         causes = {Symptom.DEFERRED: failure.text, Symptom.BUSY: "a busy Ollama"}
-        if (cause := causes.get(failure.symptom, "")) != self.place.put_off_for:
-            self.place.put_off_for, self._put_off_since = cause, time.monotonic()
+        self.place.put_off_for = causes.get(failure.symptom, "")
         await executor.play(Released(executor.request))
         self.place.step_back(_REST_SECONDS[failure.symptom])
-        if failure.symptom is Symptom.DEFERRED:
+        if self.place.put_off_for == A_GAMES_END:
             # No other client keeps it waiting, so it earns no claim against them.
             self._turn.client.habits.served_at = time.monotonic()
+        elif failure.symptom is Symptom.DEFERRED:
+            self._put_off_since = self._put_off_since or time.monotonic()
         was_moving, self._is_moving = self._is_moving, False
         if has_yielded and executor.tell and not was_moving:
             await executor.tell("The reply has made way for something that could not wait, and goes on afterwards")

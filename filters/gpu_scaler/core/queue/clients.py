@@ -78,9 +78,10 @@ class Habits:
         # A person's requests pile up too, if they are kept waiting.
         self._has_flooded |= self.out > _MOST_OUT and now - self.served_at < _PAUSE_SECONDS
 
-    def note_use(self, seconds: float, is_whole: bool, now: float) -> None:
+    def note_use(self, seconds: float, load_seconds: float, is_whole: bool, now: float) -> None:
         """A request that is given up is no part of a loop: autocomplete and impatient people do that."""
         self._used_seconds, self._used_at = self.used_seconds(now) + seconds, now
         if is_whole:
             self._replies, self._busy_seconds = self._replies + 1, self._busy_seconds + seconds
-            self.usual_seconds = 0.7 * self.usual_seconds + 0.3 * seconds if self.usual_seconds else seconds
+            reply_seconds = max(0, seconds - load_seconds)
+            self.usual_seconds = 0.7 * (self.usual_seconds or reply_seconds) + 0.3 * reply_seconds

@@ -149,18 +149,18 @@ class Line:
             lane.seen_slots = lane.slots + 1
         self._take_out(turn, now, is_whole=busy_seconds is not None)
         turn.client.habits.out -= 1
-        turn.client.habits.served_at = turn.client.habits.served_at if turn.client.habits.out else now
+        if turn.started_at is not None or busy_seconds is not None or not turn.client.habits.out:
+            turn.client.habits.served_at = now
 
     def _take_out(self, turn: Turn, now: float, is_whole: bool) -> None:
         if turn in turn.lane.turns:
             turn.lane.turns.remove(turn)
         turn.lane.may_be_wedged = not is_whole and (turn.lane.may_be_wedged or turn.spoke_at is not None)
         if turn.started_at is not None or is_whole:
-            # A load says nothing of how long its client's replies are.
             load_seconds = turn.lane.pace.load_seconds if turn.admitted_at <= turn.lane.loaded_at else 0
-            turn.client.habits.note_use(max(0, now - (turn.started_at or now) - load_seconds), is_whole, now)
+            turn.client.habits.note_use(now - (turn.started_at or now), load_seconds, is_whole, now)
             turn.lane.ended_at, turn.lane.last_priority = now, turn.priority
-        if turn.spoke_at is not None or is_whole:
+        if turn.spoke_at is not None:
             turn.client.habits.served_at = now
 
     def _start(self, turn: Turn, now: float) -> None:
@@ -202,6 +202,9 @@ class Line:
                     continue
             if rivals:
                 closed.add(turn.lane.model)
+            elif not turn.lane.turns:
+                # It is weighed again, and what has drained for it must not fill meanwhile.
+                closed |= turn.lane.rivals
         for turn in claims:
             if turn.lane.model in closed or turn.stage is Stage.RECALLED:
                 continue

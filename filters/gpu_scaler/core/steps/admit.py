@@ -10,7 +10,7 @@ from gpu_scaler.core.state.holds import BY_HAND, LOADING, OF_A_REQUEST, holds_of
 from gpu_scaler.core.state.ledger import Cause, Demand, HoldKind, ModelState, Placement
 from gpu_scaler.core.state.observation import Leeway
 from gpu_scaler.core.state.view import ModelView, Phase
-from gpu_scaler.core.steps.events import AskTenants, Defer, Outcome, Requested, Wait
+from gpu_scaler.core.steps.events import A_GAMES_END, AskTenants, Defer, Outcome, Requested, Wait
 from gpu_scaler.core.steps.measure import running_placement
 from gpu_scaler.core.steps.place import carry_out, decision_for, hold_context, note_weighing
 from gpu_scaler.core.steps.records import Audience, Decided, Noted
@@ -70,7 +70,7 @@ def _decided(choice: Choice, event: Requested) -> Outcome:
         return replace(outcome, records=(record,))
     if _waits_for_a_game(choice):
         view.ledger.holds.pop(view.request.id, None)
-        return Outcome((Defer("a game to end"),))
+        return Outcome((Defer(A_GAMES_END),))
     if not view.observation.survey and _would_use_more_memory(choice):
         return Outcome((AskTenants(),))
     if _is_a_raise(choice) and (delay := _until_a_raise_pays(situation)):
@@ -90,7 +90,8 @@ def _decided(choice: Choice, event: Requested) -> Outcome:
 def _is_a_raise(choice: Choice) -> bool:
     best, situation = choice.best, choice.situation
     is_free_to_stay = situation.kept is not None and not situation.must_change
-    return is_free_to_stay and best is not None and best.plan.layers > choice.unchanged.plan.layers
+    plan = best.plan if best and not best.plan.awaited else choice.unchanged.plan
+    return is_free_to_stay and plan.layers > choice.unchanged.plan.layers
 
 
 def _until_a_raise_pays(situation: Situation) -> Wait | Defer | None:

@@ -12,6 +12,8 @@ from gpu_scaler.core.steps.records import Record
 from vram_estimator.listing import Load
 
 # An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
+# The only thing that a request is put off for with no limit.
+A_GAMES_END = "a game to end"
 IDLE_UNLOAD_SECONDS = 1.0
 # After an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
 MEMORY_RETURN_SECONDS = 5.0
