@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.3.0+5b7e876
+version: 0.3.0+baf3753
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -6035,6 +6035,7 @@ SOURCES["gpu_scaler.core.state.view"] = r'''
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
+from functools import cached_property
 
 from gpu_scaler.core.memory.cards import Reading, spread
 from gpu_scaler.core.memory.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions, Sizing
@@ -6427,8 +6428,12 @@ class ModelView(MachineView):
         given = options.get("num_ctx")
         if given and given > 0:
             return min(given, 1 << 24)
-        if known := self.state.default_context or self.valves.typed.default_context:
-            return known
+        return self.state.default_context or self._likely_default_context
+
+    @cached_property
+    def _likely_default_context(self) -> int:
+        if stated := self.valves.typed.default_context:
+            return stated
         vram = sum(card.total_bytes for card in self.reading or ()) or self.observation.vram_bytes
         usual = next(context for least, context in _DEFAULT_CONTEXTS if vram >= least)
         # The default is the server's, but a model may have been given less, for lack of training or of memory.
@@ -8163,8 +8168,10 @@ class Situation:
         """Whether it needs memory that another model holds for a person's reply, which will end but does not yield."""
         sizing, memory, whole = self.sizing, self.memory, self.allowed_layers
         seconds = max((each.persons_seconds for each in self.neighbours if each.is_busy and each.most_bytes), default=0)
+        if not (seconds and self.has_a_reading and sizing and memory):
+            return False
         # Making do costs a second load, so it cannot pay for a shorter wait.
-        if not (self.has_a_reading and sizing and memory) or seconds <= Costs(self.view, sizing).load_seconds:
+        if seconds <= Costs(self.view, sizing).load_seconds:
             return False
         return sizing.own_fit(memory) < whole or not sizing.spares_others(whole, memory, must_be_sure=False)
 
@@ -25898,5 +25905,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+5b7e876")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+baf3753")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

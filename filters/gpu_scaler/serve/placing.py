@@ -224,7 +224,9 @@ class PlacedCall:
         async with aclosing(self._pieces(job, failure)) as pieces:
             async for piece in pieces:
                 await self._write(piece)
-        return await self._write(b"")
+        # Its client does not wait while the reply is recorded.
+        await (response := await self._write(b"")).write_eof()
+        return response
 
     async def _answer_with(self, failure: Failure) -> web.StreamResponse:
         text = self._upstream.down if failure.unreachable else failure.text

@@ -282,8 +282,10 @@ class Situation:
         """Whether it needs memory that another model holds for a person's reply, which will end but does not yield."""
         sizing, memory, whole = self.sizing, self.memory, self.allowed_layers
         seconds = max((each.persons_seconds for each in self.neighbours if each.is_busy and each.most_bytes), default=0)
+        if not (seconds and self.has_a_reading and sizing and memory):
+            return False
         # Making do costs a second load, so it cannot pay for a shorter wait.
-        if not (self.has_a_reading and sizing and memory) or seconds <= Costs(self.view, sizing).load_seconds:
+        if seconds <= Costs(self.view, sizing).load_seconds:
             return False
         return sizing.own_fit(memory) < whole or not sizing.spares_others(whole, memory, must_be_sure=False)
 

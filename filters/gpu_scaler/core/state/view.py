@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
+from functools import cached_property
 
 from gpu_scaler.core.memory.cards import Reading, spread
 from gpu_scaler.core.memory.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions, Sizing
@@ -395,8 +396,12 @@ class ModelView(MachineView):
         given = options.get("num_ctx")
         if given and given > 0:
             return min(given, 1 << 24)
-        if known := self.state.default_context or self.valves.typed.default_context:
-            return known
+        return self.state.default_context or self._likely_default_context
+
+    @cached_property
+    def _likely_default_context(self) -> int:
+        if stated := self.valves.typed.default_context:
+            return stated
         vram = sum(card.total_bytes for card in self.reading or ()) or self.observation.vram_bytes
         usual = next(context for least, context in _DEFAULT_CONTEXTS if vram >= least)
         # The default is the server's, but a model may have been given less, for lack of training or of memory.
