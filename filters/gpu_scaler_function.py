@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.3.0+baf3753
+version: 0.3.0+b02fcdd
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -6213,10 +6213,18 @@ class MachineView:
     def unmet_bytes(self, holds: Collection[Hold]) -> int:
         return unmet_bytes(holds, sum(self.left_bytes()) if holds and self.observation.reading else None)
 
+    def sharing_programs(self) -> dict[str, Hold]:
+        """The holds of the orders and jobs that have memory set aside."""
+        return {owner: hold for owner, hold in holds_of(self.ledger, *OF_A_PROGRAM).items() if hold.size_bytes}
+
     def waiting_programs(self) -> dict[str, Hold]:
-        """The holds of orders and jobs, unless they have been taken up."""
-        holds = {owner: hold for owner, hold in holds_of(self.ledger, *OF_A_PROGRAM).items() if hold.size_bytes}
+        """Those of `sharing_programs`, unless they have been taken up."""
+        holds = self.sharing_programs()
         return holds if self.unmet_bytes(holds.values()) else {}
+
+    def has_been_vacated_since(self, placement: Placement) -> bool:
+        """Whether a program that held memory is known to have ended since this was decided."""
+        return placement.made_at <= self.ledger.vacated_at
 
     @property
     def short_of_holds_bytes(self) -> int:
@@ -6383,7 +6391,8 @@ class ModelView(MachineView):
     def other_models(self) -> list[Occupant]:
         """Those of another Ollama are known to share the cards only if there is a reading."""
         is_read, own = self.observation.reading is not None, self.request.server
-        return [each for each in self.models() if each.row is not self.resident and (is_read or each.tenant == own)]
+        listings = ((server, rows) for server, rows in self.observation.listings.items() if is_read or server == own)
+        return [self._model(server, row) for server, rows in listings for row in rows if row is not self.resident]
 
     def neighbours(self) -> list[Occupant]:
         """The other models of its own Ollama, which that can evict by itself."""
@@ -7089,13 +7098,17 @@ class Store:
             before = old or document.model_dump_json()
             result = change(document)
             new = document.model_dump_json()
-            async with _backend_call():
-                if new == before or await backend.swap(key, old, new):
-                    if old or new != before:
-                        self._copy.keep(key, new)
-                    return result
+            if new == before or await _has_swapped(backend, key, old, new):
+                if old or new != before:
+                    self._copy.keep(key, new)
+                return result
             await asyncio.sleep(random.uniform(0, 0.002 * conflicts))
         raise _BackendError from TimeoutError("other workers kept writing first")
+
+
+async def _has_swapped(backend: Backend, key: str, old: str, new: str) -> bool:
+    async with _backend_call():
+        return await backend.swap(key, old, new)
 
 
 class _BackendError(Exception):
@@ -8642,7 +8655,7 @@ def _has_cooled_down(situation: Situation, plan: Plan) -> bool:
     kept, view, seconds, unchanged = situation.kept, situation.view, situation.cooldown_seconds, situation.unchanged
     if not kept or plan.layers <= unchanged.layers:
         return True
-    has_ended = kept.made_at <= view.ledger.vacated_at > situation.now - seconds
+    has_ended = view.has_been_vacated_since(kept) and view.ledger.vacated_at > situation.now - seconds
     if has_ended or view.observation.asked_to_leave or any(not leaver.row for leaver in plan.leavers):
         return True
     if _has_made_do_beside_a_promise(situation):
@@ -9131,7 +9144,7 @@ def _has_made_way_for_what_is_over(situation: Situation) -> bool:
     kept, state = situation.kept, situation.state
     assert kept
     has_had_more = kept.cause is Cause.PRESSURE and state.most_layers > kept.layers
-    return has_had_more and kept.made_at <= situation.view.ledger.vacated_at and not state.wasted_raises
+    return has_had_more and situation.view.has_been_vacated_since(kept) and not state.wasted_raises
 
 
 def _layers_in_the_known_room(situation: Situation, plan: Plan) -> int:
@@ -9464,7 +9477,7 @@ from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
 from gpu_scaler.core.planner.choice import Choice
 from gpu_scaler.core.planner.constraints import HANG, LEAST_SHARE, MEMORY_LIMIT
 from gpu_scaler.core.planner.situation import Plan, Setback, Situation, Way
-from gpu_scaler.core.state.holds import OF_A_PROGRAM, holds_of, why_and_until_when
+from gpu_scaler.core.state.holds import why_and_until_when
 from gpu_scaler.core.state.ledger import UNSIZED_LAYERS, Cause, Placement, WeighedPlan, Weighing
 from vram_estimator.units import format_size
 
@@ -9541,9 +9554,8 @@ def _for_a_raise(situation: Situation, kept: Placement) -> str:
     # A card that has turned out to be hidden from Ollama has no room now, and had none then.
     rooms = [(then, now) for then, now in zip(kept.room_bytes, situation.memory.room_bytes, strict=False) if now]
     was_freed = sum(now - then for then, now in rooms) > situation.memory.noise_bytes
-    has_ended = kept.made_at <= situation.view.ledger.vacated_at
-    is_still_shared = any(hold.size_bytes for hold in holds_of(situation.view.ledger, *OF_A_PROGRAM).values())
-    is_free = (was_freed or has_ended or not rooms) and not is_still_shared
+    has_ended = situation.view.has_been_vacated_since(kept)
+    is_free = (was_freed or has_ended or not rooms) and not situation.view.sharing_programs()
     return FREE_AGAIN if is_free else "More of this model fits on the GPU"
 
 
@@ -11426,7 +11438,7 @@ def _is_due(view: MachineView, hold: Hold, free_bytes: int) -> bool:
         return False
     if itself:
         placement = view.placement_of(itself)
-        has_made_do = placement is not None and placement.is_lowered and placement.made_at <= view.ledger.vacated_at
+        has_made_do = placement is not None and placement.is_lowered and view.has_been_vacated_since(placement)
         return not (others or hold.size_bytes) and (has_made_do or given_back_bytes > CALM_RANGE_BYTES)
     # It must take nothing from a model that somebody has turned to since.
     if any(model.used_at > hold.since and not model.is_pinned for model in view.models()):
@@ -12535,7 +12547,7 @@ def pin_care_after_load(view: ModelView, placement: Placement) -> tuple[Effect, 
 
 def note_long_stays(view: MachineView) -> None:
     """So that a pin can be given Ollama's usual keep-alive again once it is no longer one."""
-    for model in view.models():
+    for model in view.models() if view.valves.pins else ():
         stays = view.ledger.servers[model.tenant].long_stays
         if model.is_pinned and model.model not in stays and not view.valves.observe_only:
             stays.append(model.model)
@@ -14078,6 +14090,8 @@ def is_this_machine(server: str) -> bool:
         address = ipaddress.ip_address(host)
     except ValueError:
         return host in (*_OWN_NAMES, socket.gethostname().lower())
+    if address.is_loopback:
+        return True
     # Only an address of this machine can be bound. No packet is sent.
     try:
         with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
@@ -14508,6 +14522,7 @@ SOURCES["gpu_scaler.sensors.local"] = r'''
 """This machine's cards, whoever made them, each from the first sensor that reads it."""
 
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -14521,6 +14536,9 @@ from gpu_scaler.sensors.ram import AppleSensor
 from gpu_scaler.sensors.sensor import Names, Sensor
 from gpu_scaler.sensors.windows import WindowsSensor
 
+# Searching for cards that are not there takes longer than reading one that is, and every request waits for a reading.
+_SEARCH_SECONDS = 10
+
 
 class LocalSensor(Sensor):
     def __init__(self, nvidia: NvidiaSensor | None = None) -> None:
@@ -14528,6 +14546,8 @@ class LocalSensor(Sensor):
         self._one_at_a_time = threading.Lock()
         # For each sensor's own id of a card, the one that it has in a reading. Empty where that is not known.
         self._ids: dict[str, str] = {}
+        # For each sensor that has no card, when it last searched for one.
+        self._searched_at: dict[Sensor, float] = {}
 
     def read(self) -> list[Card]:
         """One maker's broken driver hides no other's card. Unified memory is ignored beside a card."""
@@ -14537,12 +14557,22 @@ class LocalSensor(Sensor):
             self._ids = {}
             for sensor in self._sensors:
                 try:
-                    cards += self._new_among(sensor.read(), cards)
+                    cards += self._new_among(self._cards_of(sensor), cards)
                 except SensorError as error:
                     errors.append(error)
+            if not cards:
+                self._searched_at.clear()
         if errors and not cards:
             raise errors[0]
         return [card for card in cards if not card.is_the_ram] or cards
+
+    def _cards_of(self, sensor: Sensor) -> list[Card]:
+        now = time.monotonic()
+        if sensor in self._searched_at and now - self._searched_at[sensor] < _SEARCH_SECONDS:
+            return []
+        if not (found := sensor.read()):
+            self._searched_at[sensor] = now
+        return found
 
     def _new_among(self, found: list[Card], known: list[Card]) -> list[Card]:
         """Windows counts NVIDIA's cards too, and the two share only their names. Each new one gets a free index."""
@@ -15186,6 +15216,8 @@ class Turn:
     planned_seconds: float = 0
     stage: Stage = Stage.WAITING
     rests_until: float = 0
+    # It rests because another model is to be loaded first, and no longer than that takes.
+    awaits_a_load: bool = False
     admitted_at: float = 0
     was_overdue: bool = False
     # When it is taken to have got a slot, and when its first and its latest words came.
@@ -15277,6 +15309,8 @@ _PERSON_WEIGHT, _LEAST_SAVED_SECONDS = 4, 1
 _LOADS_IN_A_SHIFT = 12
 # How long it is believed who is in a model's way, and how long a request may hold up the next while it is planned.
 _RIVALRY_SECONDS, _PLANNING_SECONDS = 5, 0.5
+# How long it is believed that a model is still loading, if nobody looks.
+_LISTING_SECONDS = 2
 _WEDGED_SECONDS = 10
 # Two replies overlap for certain once both have been heard this long after the later began.
 _OVERLAP_SECONDS = 0.05
@@ -15333,11 +15367,9 @@ class Line:
         lane, others = turn.lane, self.others_with_work(turn, now)
         if any(each.is_loading for each in lane.turns):
             return True
-        to_be_loaded = [each for other in others if other.model not in listed for each in other.turns]
-        to_be_loaded += (head for other in self.lanes.values() if other.model not in listed for head in other.heads())
-        if any(each.lane is not lane and _loads_first(each, turn) for each in to_be_loaded):
-            # Ollama loads one model at a time, and only afterwards can it be seen what that leaves.
-            self.step_back(turn, now, rest_seconds=_PLANNING_SECONDS / 2)
+        if self._has_a_load_before_it(turn, listed):
+            self.step_back(turn, now, rest_seconds=_LISTING_SECONDS)
+            turn.awaits_a_load = True
             return False
         for other in others if is_blind else ():
             if other.model in listed and other.loaded_at > lane.ended_at - 1 > now - PATIENCE_SECONDS:
@@ -15354,6 +15386,14 @@ class Line:
         turn.is_loading, turn.loads_blindly, lane.loaded_at, lane.rivals = True, is_blind, now, frozenset()
         return True
 
+    def _has_a_load_before_it(self, turn: Turn, listed: Collection[Model]) -> bool:
+        """Ollama loads one model at a time, and only afterwards can it be seen what that leaves."""
+        unloaded = (lane for lane in self._unloaded(listed) if lane is not turn.lane)
+        return any(_loads_first(other, turn) for lane in unloaded for other in (*lane.turns, *lane.heads()))
+
+    def _unloaded(self, listed: Collection[Model]) -> list[Lane]:
+        return [lane for lane in self.lanes.values() if lane.model not in listed]
+
     def send(self, turn: Turn, now: float) -> None:
         if turn.stage is Stage.PLANNED:
             turn.stage, turn.planned_seconds = Stage.SENT, turn.planned_seconds + now - turn.admitted_at
@@ -15364,6 +15404,7 @@ class Line:
             # Ollama has them in the order in which they are sent.
             turn.lane.turns.remove(turn)
             turn.lane.turns.append(turn)
+            self._follow(turn.lane, now)
 
     def hear(self, turn: Turn, now: float) -> None:
         """A line of its reply has come."""
@@ -15417,6 +15458,7 @@ class Line:
         """`listed` are the models that were loaded at the last look."""
         moves, closed = Moves([], []), set[Model]()
         claims: list[Turn] = []
+        moves.recalled.extend(self._see_to_those_behind_a_load(listed))
         for lane in self.lanes.values():
             present = self._follow(lane, now)
             if any(turn.stage is Stage.PLANNED for turn in present):
@@ -15426,7 +15468,6 @@ class Line:
             claims += (
                 turn for turn in present if turn.stage is Stage.SENT and (turn.is_loading or not turn.started_at)
             )
-        moves.recalled.extend(self._call_off_loads_for_people(listed, now))
         claims.sort(key=lambda turn: turn.rank(now))
         firsts: dict[Lane, Turn] = {}
         for turn in claims:
@@ -15526,6 +15567,7 @@ class Line:
 
     def _admit(self, turn: Turn, now: float) -> Turn:
         turn.was_overdue, turn.stage, turn.admitted_at = turn.is_overdue(now), Stage.PLANNED, now
+        turn.awaits_a_load = False
         turn.client.waiting.popleft()
         turn.lane.turns.append(turn)
         return turn
@@ -15571,13 +15613,15 @@ class Line:
         )
         return self._recall([*spares, *(running if all_yield else ())])
 
-    def _call_off_loads_for_people(self, listed: Collection[Model], now: float) -> list[Turn]:
-        """A person who has stepped back for a batch's load would often push that model out right afterwards."""
-        unloaded = [lane for lane in self.lanes.values() if lane.model not in listed]
-        heads = (head for lane in unloaded for head in lane.heads())
-        if not any(head.priority is Priority.PERSON and head.rests_until > now for head in heads):
+    def _see_to_those_behind_a_load(self, listed: Collection[Model]) -> list[Turn]:
+        """Ends their rest with the load. A batch's is called off for a person, who would often push that model out."""
+        behind = [head for lane in self.lanes.values() for head in lane.heads() if head.awaits_a_load]
+        for head in behind:
+            if head.lane.model in listed or not self._has_a_load_before_it(head, listed):
+                head.awaits_a_load, head.rests_until = False, 0
+        if not any(head.awaits_a_load and head.priority is Priority.PERSON for head in behind):
             return []
-        loading = (lane for lane in unloaded if any(turn.is_loading for turn in lane.turns))
+        loading = (lane for lane in self._unloaded(listed) if any(turn.is_loading for turn in lane.turns))
         turns = (turn for lane in loading if all(map(_may_be_called_off, lane.turns)) for turn in lane.turns)
         return self._recall(turn for turn in turns if turn.stage is not Stage.RECALLED)
 
@@ -15793,7 +15837,11 @@ class Place:
     def hear(self) -> None:
         is_news = self.turn.spoke_at is None
         self._line.hear(self.turn, time.monotonic())
-        if is_news and len(self._queue.places) > 1:
+        if is_news:
+            self._tell_the_others()
+
+    def _tell_the_others(self) -> None:
+        if len(self._queue.places) > 1:
             self._queue.decide_soon()
 
     @asynccontextmanager
@@ -15804,7 +15852,7 @@ class Place:
             raise UpstreamError(RECALLED)
         if turn.stage is Stage.PLANNED:
             self._line.send(turn, time.monotonic())
-            self._queue.decide_soon()
+            self._tell_the_others()
         turn.read_at = None
         try:
             async with asyncio.timeout(None) as self._limit:
@@ -19824,6 +19872,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import Any
 
 from gpu_scaler.core.errors import Failure, Symptom
 from gpu_scaler.core.queue.clients import Caller
@@ -19868,7 +19917,7 @@ class Standing:
                 await look()
             self.place.put_off_for = ""
             put_off_seconds = 0 if self._put_off_since is None else time.monotonic() - self._put_off_since
-            self._executor.request = replace(self._executor.request, put_off_seconds=put_off_seconds)
+            self._change_request(put_off_seconds=put_off_seconds)
             if self._turn.stage is Stage.RECALLED:
                 self.place.step_back()
             elif await self._may_be_planned():
@@ -19877,7 +19926,11 @@ class Standing:
         # A title that its chat has overtaken must not cost that a reload.
         is_overtaken = turn.lane.ended_at > turn.waits_since or any(t.priority < turn.priority for t in turn.lane.turns)
         role = Role.TRAILING_TASK if request.role is Role.LEADING_TASK and is_overtaken else request.role
-        self._executor.request = replace(request, role=role, is_a_batch=turn.priority is Priority.BATCH)
+        self._change_request(role=role, is_a_batch=turn.priority is Priority.BATCH)
+
+    def _change_request(self, **fields: Any) -> None:
+        if any(getattr(self._executor.request, name) != value for name, value in fields.items()):
+            self._executor.request = replace(self._executor.request, **fields)
 
     async def _may_be_planned(self) -> bool:
         executor, rivals = self._executor, set[Model]()
@@ -20207,7 +20260,8 @@ class Job:
             self._standing = Standing(executor, caller)
             await self._standing.wait(executor.glance, self._has_looked)
         is_unseen = not (self._has_looked or self._standing)
-        await asyncio.gather(self._asked.conversation.recall(), *([executor.glance()] if is_unseen else []))
+        recalling = self._asked.conversation.recall()
+        await (asyncio.gather(recalling, executor.glance()) if is_unseen else recalling)
         if self.model.missing or self.model.description.foreign:
             return False
         self.placer = known_controller_of(self.server, self._valves).placer(self._asked, executor)
@@ -25905,5 +25959,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+baf3753")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+b02fcdd")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -23,6 +23,8 @@ def is_this_machine(server: str) -> bool:
         address = ipaddress.ip_address(host)
     except ValueError:
         return host in (*_OWN_NAMES, socket.gethostname().lower())
+    if address.is_loopback:
+        return True
     # Only an address of this machine can be bound. No packet is sent.
     try:
         with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:

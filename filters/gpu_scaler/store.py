@@ -256,13 +256,17 @@ class Store:
             before = old or document.model_dump_json()
             result = change(document)
             new = document.model_dump_json()
-            async with _backend_call():
-                if new == before or await backend.swap(key, old, new):
-                    if old or new != before:
-                        self._copy.keep(key, new)
-                    return result
+            if new == before or await _has_swapped(backend, key, old, new):
+                if old or new != before:
+                    self._copy.keep(key, new)
+                return result
             await asyncio.sleep(random.uniform(0, 0.002 * conflicts))
         raise _BackendError from TimeoutError("other workers kept writing first")
+
+
+async def _has_swapped(backend: Backend, key: str, old: str, new: str) -> bool:
+    async with _backend_call():
+        return await backend.swap(key, old, new)
 
 
 class _BackendError(Exception):

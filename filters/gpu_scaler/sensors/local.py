@@ -1,6 +1,7 @@
 """This machine's cards, whoever made them, each from the first sensor that reads it."""
 
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +15,9 @@ from gpu_scaler.sensors.ram import AppleSensor
 from gpu_scaler.sensors.sensor import Names, Sensor
 from gpu_scaler.sensors.windows import WindowsSensor
 
+# Searching for cards that are not there takes longer than reading one that is, and every request waits for a reading.
+_SEARCH_SECONDS = 10
+
 
 class LocalSensor(Sensor):
     def __init__(self, nvidia: NvidiaSensor | None = None) -> None:
@@ -21,6 +25,8 @@ class LocalSensor(Sensor):
         self._one_at_a_time = threading.Lock()
         # For each sensor's own id of a card, the one that it has in a reading. Empty where that is not known.
         self._ids: dict[str, str] = {}
+        # For each sensor that has no card, when it last searched for one.
+        self._searched_at: dict[Sensor, float] = {}
 
     def read(self) -> list[Card]:
         """One maker's broken driver hides no other's card. Unified memory is ignored beside a card."""
@@ -30,12 +36,22 @@ class LocalSensor(Sensor):
             self._ids = {}
             for sensor in self._sensors:
                 try:
-                    cards += self._new_among(sensor.read(), cards)
+                    cards += self._new_among(self._cards_of(sensor), cards)
                 except SensorError as error:
                     errors.append(error)
+            if not cards:
+                self._searched_at.clear()
         if errors and not cards:
             raise errors[0]
         return [card for card in cards if not card.is_the_ram] or cards
+
+    def _cards_of(self, sensor: Sensor) -> list[Card]:
+        now = time.monotonic()
+        if sensor in self._searched_at and now - self._searched_at[sensor] < _SEARCH_SECONDS:
+            return []
+        if not (found := sensor.read()):
+            self._searched_at[sensor] = now
+        return found
 
     def _new_among(self, found: list[Card], known: list[Card]) -> list[Card]:
         """Windows counts NVIDIA's cards too, and the two share only their names. Each new one gets a free index."""

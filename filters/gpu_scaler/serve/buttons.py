@@ -12,7 +12,6 @@ from gpu_scaler.core.steps.events import IDLE_UNLOAD_SECONDS
 from gpu_scaler.faults import failing_open
 from gpu_scaler.serve.station import THE_FUNCTION, Choices, Station
 from gpu_scaler.service.executor import Executor
-from gpu_scaler.service.orders import obey
 from gpu_scaler.service.protocol import OWN_PATH
 from vram_estimator.units import InputError
 
@@ -73,10 +72,10 @@ async def _choose(station: Station, field: str, value: tuple[str, ...] | dict[st
 
 
 async def _order(station: Station, words: str) -> str:
-    result = await obey(order := parse_order(words), station.valves, [station.server()])
+    result = await station.obey(order := parse_order(words))
     if result.refusal:
         raise InputError(result.refusal)
-    return result_in_words(order, result) + ("" if await station.backend.write() else _NOT_WRITTEN)
+    return result_in_words(order, result)
 
 
 async def _unload(station: Station, model: str) -> str:

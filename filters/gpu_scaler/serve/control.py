@@ -29,7 +29,6 @@ from gpu_scaler.serve.station import Station, as_seen_from_here
 from gpu_scaler.serve.upstream import error_response
 from gpu_scaler.service import protocol
 from gpu_scaler.service.executor import Executor
-from gpu_scaler.service.orders import obey
 from gpu_scaler.service.protocol import (
     ForecastGiven,
     ForecastWanted,
@@ -178,13 +177,10 @@ class Control:
         return _as_json({})
 
     async def _order(self, request: web.Request) -> web.Response:
-        station, order = self._station, await _message_in(request, Order)
+        order = await _message_in(request, Order)
         if not 0 < order.seconds <= WEEK_SECONDS or order.size_bytes < 0:
             raise InputError("an order lasts up to a week, and has a size of 0 or more")
-        result = await obey(order, station.valves, [station.server()])
-        result = replace(result, refusal=station.in_its_words(result.refusal))
-        if not await station.backend.write():
-            result = replace(result, notes=(*result.notes, "a restart of serve would undo this."))
+        result = await self._station.obey(order)
         return _as_json(OrderAnswer(answer_in_words(order, result), result))
 
     async def _forecast(self, request: web.Request) -> web.Response:

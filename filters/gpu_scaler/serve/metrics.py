@@ -14,10 +14,15 @@ class _Instrument:
     def __init__(self, make: Callable[..., Any]) -> None:
         """Prometheus wants the names of the labels beforehand, and they are known only from the first use."""
         self._make, self._metric = make, None
+        # Its own look-up is slow enough to show in a short request.
+        self._known: dict[tuple[object, ...], Any] = {}
 
     def _series(self, labels: Mapping[str, object]) -> Any:
-        self._metric = self._metric or self._make(labelnames=list(labels))
-        return self._metric.labels(**{name: str(v).lower() if isinstance(v, bool) else v for name, v in labels.items()})
+        if (key := tuple(labels.values())) not in self._known:
+            self._metric = self._metric or self._make(labelnames=list(labels))
+            texts = {name: str(value).lower() if isinstance(value, bool) else value for name, value in labels.items()}
+            self._known[key] = self._metric.labels(**texts)
+        return self._known[key]
 
     def set(self, value: float, labels: Mapping[str, object]) -> None:
         self._series(labels).set(value)

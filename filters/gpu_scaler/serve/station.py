@@ -14,6 +14,7 @@ from gpu_scaler.core.settings.priorities import Priority
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.holds import OF_A_REQUEST, holds_of
 from gpu_scaler.core.state.ledger import Document, HoldKind, Ledger
+from gpu_scaler.core.steps.commands import Order, OrderResult
 from gpu_scaler.faults import log
 from gpu_scaler.page.report import Problem, Report
 from gpu_scaler.sensors.local import LocalSensor
@@ -27,6 +28,7 @@ from gpu_scaler.serve.storing import WrittenBehind
 from gpu_scaler.serve.upstream import VIA
 from gpu_scaler.service.findings import missing_pin
 from gpu_scaler.service.machine import Server
+from gpu_scaler.service.orders import obey
 from gpu_scaler.service.protocol import SharedSettings, TenantAddress
 from gpu_scaler.service.runtime import Connected, Host, Runtime
 from gpu_scaler.tenants.tenant import Tenant
@@ -133,6 +135,11 @@ class Station:
 
         self.choices = await self.runtime.store.update(_CHOICES_KEY, Choices, changed)
         return await self._apply()
+
+    async def obey(self, order: Order) -> OrderResult:
+        result = await obey(order, self.valves, [self.server()])
+        notes = result.notes if await self.backend.write() else (*result.notes, "a restart of serve would undo this.")
+        return replace(result, refusal=self.in_its_words(result.refusal), notes=notes)
 
     async def follow(self, source: SettingsSource) -> None:
         """Takes the settings again whenever their file changes."""

@@ -212,7 +212,8 @@ class Job:
             self._standing = Standing(executor, caller)
             await self._standing.wait(executor.glance, self._has_looked)
         is_unseen = not (self._has_looked or self._standing)
-        await asyncio.gather(self._asked.conversation.recall(), *([executor.glance()] if is_unseen else []))
+        recalling = self._asked.conversation.recall()
+        await (asyncio.gather(recalling, executor.glance()) if is_unseen else recalling)
         if self.model.missing or self.model.description.foreign:
             return False
         self.placer = known_controller_of(self.server, self._valves).placer(self._asked, executor)

@@ -133,7 +133,11 @@ class Place:
     def hear(self) -> None:
         is_news = self.turn.spoke_at is None
         self._line.hear(self.turn, time.monotonic())
-        if is_news and len(self._queue.places) > 1:
+        if is_news:
+            self._tell_the_others()
+
+    def _tell_the_others(self) -> None:
+        if len(self._queue.places) > 1:
             self._queue.decide_soon()
 
     @asynccontextmanager
@@ -144,7 +148,7 @@ class Place:
             raise UpstreamError(RECALLED)
         if turn.stage is Stage.PLANNED:
             self._line.send(turn, time.monotonic())
-            self._queue.decide_soon()
+            self._tell_the_others()
         turn.read_at = None
         try:
             async with asyncio.timeout(None) as self._limit:

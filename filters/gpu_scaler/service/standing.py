@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import Any
 
 from gpu_scaler.core.errors import Failure, Symptom
 from gpu_scaler.core.queue.clients import Caller
@@ -48,7 +49,7 @@ class Standing:
                 await look()
             self.place.put_off_for = ""
             put_off_seconds = 0 if self._put_off_since is None else time.monotonic() - self._put_off_since
-            self._executor.request = replace(self._executor.request, put_off_seconds=put_off_seconds)
+            self._change_request(put_off_seconds=put_off_seconds)
             if self._turn.stage is Stage.RECALLED:
                 self.place.step_back()
             elif await self._may_be_planned():
@@ -57,7 +58,11 @@ class Standing:
         # A title that its chat has overtaken must not cost that a reload.
         is_overtaken = turn.lane.ended_at > turn.waits_since or any(t.priority < turn.priority for t in turn.lane.turns)
         role = Role.TRAILING_TASK if request.role is Role.LEADING_TASK and is_overtaken else request.role
-        self._executor.request = replace(request, role=role, is_a_batch=turn.priority is Priority.BATCH)
+        self._change_request(role=role, is_a_batch=turn.priority is Priority.BATCH)
+
+    def _change_request(self, **fields: Any) -> None:
+        if any(getattr(self._executor.request, name) != value for name, value in fields.items()):
+            self._executor.request = replace(self._executor.request, **fields)
 
     async def _may_be_planned(self) -> bool:
         executor, rivals = self._executor, set[Model]()

@@ -248,7 +248,7 @@ def _has_made_way_for_what_is_over(situation: Situation) -> bool:
     kept, state = situation.kept, situation.state
     assert kept
     has_had_more = kept.cause is Cause.PRESSURE and state.most_layers > kept.layers
-    return has_had_more and kept.made_at <= situation.view.ledger.vacated_at and not state.wasted_raises
+    return has_had_more and situation.view.has_been_vacated_since(kept) and not state.wasted_raises
 
 
 def _layers_in_the_known_room(situation: Situation, plan: Plan) -> int:

@@ -372,7 +372,7 @@ def _has_cooled_down(situation: Situation, plan: Plan) -> bool:
     kept, view, seconds, unchanged = situation.kept, situation.view, situation.cooldown_seconds, situation.unchanged
     if not kept or plan.layers <= unchanged.layers:
         return True
-    has_ended = kept.made_at <= view.ledger.vacated_at > situation.now - seconds
+    has_ended = view.has_been_vacated_since(kept) and view.ledger.vacated_at > situation.now - seconds
     if has_ended or view.observation.asked_to_leave or any(not leaver.row for leaver in plan.leavers):
         return True
     if _has_made_do_beside_a_promise(situation):

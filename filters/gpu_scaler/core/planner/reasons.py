@@ -5,7 +5,7 @@ from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
 from gpu_scaler.core.planner.choice import Choice
 from gpu_scaler.core.planner.constraints import HANG, LEAST_SHARE, MEMORY_LIMIT
 from gpu_scaler.core.planner.situation import Plan, Setback, Situation, Way
-from gpu_scaler.core.state.holds import OF_A_PROGRAM, holds_of, why_and_until_when
+from gpu_scaler.core.state.holds import why_and_until_when
 from gpu_scaler.core.state.ledger import UNSIZED_LAYERS, Cause, Placement, WeighedPlan, Weighing
 from vram_estimator.units import format_size
 
@@ -82,9 +82,8 @@ def _for_a_raise(situation: Situation, kept: Placement) -> str:
     # A card that has turned out to be hidden from Ollama has no room now, and had none then.
     rooms = [(then, now) for then, now in zip(kept.room_bytes, situation.memory.room_bytes, strict=False) if now]
     was_freed = sum(now - then for then, now in rooms) > situation.memory.noise_bytes
-    has_ended = kept.made_at <= situation.view.ledger.vacated_at
-    is_still_shared = any(hold.size_bytes for hold in holds_of(situation.view.ledger, *OF_A_PROGRAM).values())
-    is_free = (was_freed or has_ended or not rooms) and not is_still_shared
+    has_ended = situation.view.has_been_vacated_since(kept)
+    is_free = (was_freed or has_ended or not rooms) and not situation.view.sharing_programs()
     return FREE_AGAIN if is_free else "More of this model fits on the GPU"
 
 

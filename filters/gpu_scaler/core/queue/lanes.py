@@ -114,6 +114,8 @@ class Turn:
     planned_seconds: float = 0
     stage: Stage = Stage.WAITING
     rests_until: float = 0
+    # It rests because another model is to be loaded first, and no longer than that takes.
+    awaits_a_load: bool = False
     admitted_at: float = 0
     was_overdue: bool = False
     # When it is taken to have got a slot, and when its first and its latest words came.

@@ -35,6 +35,8 @@ _PERSON_WEIGHT, _LEAST_SAVED_SECONDS = 4, 1
 _LOADS_IN_A_SHIFT = 12
 # How long it is believed who is in a model's way, and how long a request may hold up the next while it is planned.
 _RIVALRY_SECONDS, _PLANNING_SECONDS = 5, 0.5
+# How long it is believed that a model is still loading, if nobody looks.
+_LISTING_SECONDS = 2
 _WEDGED_SECONDS = 10
 # Two replies overlap for certain once both have been heard this long after the later began.
 _OVERLAP_SECONDS = 0.05
@@ -91,11 +93,9 @@ class Line:
         lane, others = turn.lane, self.others_with_work(turn, now)
         if any(each.is_loading for each in lane.turns):
             return True
-        to_be_loaded = [each for other in others if other.model not in listed for each in other.turns]
-        to_be_loaded += (head for other in self.lanes.values() if other.model not in listed for head in other.heads())
-        if any(each.lane is not lane and _loads_first(each, turn) for each in to_be_loaded):
-            # Ollama loads one model at a time, and only afterwards can it be seen what that leaves.
-            self.step_back(turn, now, rest_seconds=_PLANNING_SECONDS / 2)
+        if self._has_a_load_before_it(turn, listed):
+            self.step_back(turn, now, rest_seconds=_LISTING_SECONDS)
+            turn.awaits_a_load = True
             return False
         for other in others if is_blind else ():
             if other.model in listed and other.loaded_at > lane.ended_at - 1 > now - PATIENCE_SECONDS:
@@ -112,6 +112,14 @@ class Line:
         turn.is_loading, turn.loads_blindly, lane.loaded_at, lane.rivals = True, is_blind, now, frozenset()
         return True
 
+    def _has_a_load_before_it(self, turn: Turn, listed: Collection[Model]) -> bool:
+        """Ollama loads one model at a time, and only afterwards can it be seen what that leaves."""
+        unloaded = (lane for lane in self._unloaded(listed) if lane is not turn.lane)
+        return any(_loads_first(other, turn) for lane in unloaded for other in (*lane.turns, *lane.heads()))
+
+    def _unloaded(self, listed: Collection[Model]) -> list[Lane]:
+        return [lane for lane in self.lanes.values() if lane.model not in listed]
+
     def send(self, turn: Turn, now: float) -> None:
         if turn.stage is Stage.PLANNED:
             turn.stage, turn.planned_seconds = Stage.SENT, turn.planned_seconds + now - turn.admitted_at
@@ -122,6 +130,7 @@ class Line:
             # Ollama has them in the order in which they are sent.
             turn.lane.turns.remove(turn)
             turn.lane.turns.append(turn)
+            self._follow(turn.lane, now)
 
     def hear(self, turn: Turn, now: float) -> None:
         """A line of its reply has come."""
@@ -175,6 +184,7 @@ class Line:
         """`listed` are the models that were loaded at the last look."""
         moves, closed = Moves([], []), set[Model]()
         claims: list[Turn] = []
+        moves.recalled.extend(self._see_to_those_behind_a_load(listed))
         for lane in self.lanes.values():
             present = self._follow(lane, now)
             if any(turn.stage is Stage.PLANNED for turn in present):
@@ -184,7 +194,6 @@ class Line:
             claims += (
                 turn for turn in present if turn.stage is Stage.SENT and (turn.is_loading or not turn.started_at)
             )
-        moves.recalled.extend(self._call_off_loads_for_people(listed, now))
         claims.sort(key=lambda turn: turn.rank(now))
         firsts: dict[Lane, Turn] = {}
         for turn in claims:
@@ -284,6 +293,7 @@ class Line:
 
     def _admit(self, turn: Turn, now: float) -> Turn:
         turn.was_overdue, turn.stage, turn.admitted_at = turn.is_overdue(now), Stage.PLANNED, now
+        turn.awaits_a_load = False
         turn.client.waiting.popleft()
         turn.lane.turns.append(turn)
         return turn
@@ -329,13 +339,15 @@ class Line:
         )
         return self._recall([*spares, *(running if all_yield else ())])
 
-    def _call_off_loads_for_people(self, listed: Collection[Model], now: float) -> list[Turn]:
-        """A person who has stepped back for a batch's load would often push that model out right afterwards."""
-        unloaded = [lane for lane in self.lanes.values() if lane.model not in listed]
-        heads = (head for lane in unloaded for head in lane.heads())
-        if not any(head.priority is Priority.PERSON and head.rests_until > now for head in heads):
+    def _see_to_those_behind_a_load(self, listed: Collection[Model]) -> list[Turn]:
+        """Ends their rest with the load. A batch's is called off for a person, who would often push that model out."""
+        behind = [head for lane in self.lanes.values() for head in lane.heads() if head.awaits_a_load]
+        for head in behind:
+            if head.lane.model in listed or not self._has_a_load_before_it(head, listed):
+                head.awaits_a_load, head.rests_until = False, 0
+        if not any(head.awaits_a_load and head.priority is Priority.PERSON for head in behind):
             return []
-        loading = (lane for lane in unloaded if any(turn.is_loading for turn in lane.turns))
+        loading = (lane for lane in self._unloaded(listed) if any(turn.is_loading for turn in lane.turns))
         turns = (turn for lane in loading if all(map(_may_be_called_off, lane.turns)) for turn in lane.turns)
         return self._recall(turn for turn in turns if turn.stage is not Stage.RECALLED)
 

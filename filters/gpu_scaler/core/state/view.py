@@ -181,10 +181,18 @@ class MachineView:
     def unmet_bytes(self, holds: Collection[Hold]) -> int:
         return unmet_bytes(holds, sum(self.left_bytes()) if holds and self.observation.reading else None)
 
+    def sharing_programs(self) -> dict[str, Hold]:
+        """The holds of the orders and jobs that have memory set aside."""
+        return {owner: hold for owner, hold in holds_of(self.ledger, *OF_A_PROGRAM).items() if hold.size_bytes}
+
     def waiting_programs(self) -> dict[str, Hold]:
-        """The holds of orders and jobs, unless they have been taken up."""
-        holds = {owner: hold for owner, hold in holds_of(self.ledger, *OF_A_PROGRAM).items() if hold.size_bytes}
+        """Those of `sharing_programs`, unless they have been taken up."""
+        holds = self.sharing_programs()
         return holds if self.unmet_bytes(holds.values()) else {}
+
+    def has_been_vacated_since(self, placement: Placement) -> bool:
+        """Whether a program that held memory is known to have ended since this was decided."""
+        return placement.made_at <= self.ledger.vacated_at
 
     @property
     def short_of_holds_bytes(self) -> int:
@@ -351,7 +359,8 @@ class ModelView(MachineView):
     def other_models(self) -> list[Occupant]:
         """Those of another Ollama are known to share the cards only if there is a reading."""
         is_read, own = self.observation.reading is not None, self.request.server
-        return [each for each in self.models() if each.row is not self.resident and (is_read or each.tenant == own)]
+        listings = ((server, rows) for server, rows in self.observation.listings.items() if is_read or server == own)
+        return [self._model(server, row) for server, rows in listings for row in rows if row is not self.resident]
 
     def neighbours(self) -> list[Occupant]:
         """The other models of its own Ollama, which that can evict by itself."""

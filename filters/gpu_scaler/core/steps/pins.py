@@ -128,7 +128,7 @@ def pin_care_after_load(view: ModelView, placement: Placement) -> tuple[Effect, 
 
 def note_long_stays(view: MachineView) -> None:
     """So that a pin can be given Ollama's usual keep-alive again once it is no longer one."""
-    for model in view.models():
+    for model in view.models() if view.valves.pins else ():
         stays = view.ledger.servers[model.tenant].long_stays
         if model.is_pinned and model.model not in stays and not view.valves.observe_only:
             stays.append(model.model)

@@ -126,7 +126,7 @@ def _is_due(view: MachineView, hold: Hold, free_bytes: int) -> bool:
         return False
     if itself:
         placement = view.placement_of(itself)
-        has_made_do = placement is not None and placement.is_lowered and placement.made_at <= view.ledger.vacated_at
+        has_made_do = placement is not None and placement.is_lowered and view.has_been_vacated_since(placement)
         return not (others or hold.size_bytes) and (has_made_do or given_back_bytes > CALM_RANGE_BYTES)
     # It must take nothing from a model that somebody has turned to since.
     if any(model.used_at > hold.since and not model.is_pinned for model in view.models()):
