@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.3.0+b02fcdd
+version: 0.3.0+953aec7
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -3931,7 +3931,7 @@ def _option_value(value: object) -> int | bool | None:
 
 
 def runner_options(options: Mapping[str, Any]) -> RunnerOptions:
-    typed = {name: _option_value(options.get(name)) for name in RUNNER_OPTIONS}
+    typed = {name: _option_value(options[name]) for name in RUNNER_OPTIONS if name in options}
     return {name: value for name, value in typed.items() if value is not None}
 
 
@@ -4365,6 +4365,7 @@ SOURCES["gpu_scaler.core.settings.valves"] = r'''
 import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field, ValidationInfo, field_validator
@@ -4665,7 +4666,7 @@ class AdminValves(LenientValves):
 
     @property
     def typed(self) -> TypedValves:
-        return _typed(*(getattr(self, name) for name in _PARSERS))
+        return _typed(*attrgetter(*_PARSERS)(self))
 
     @property
     def pins(self) -> list[str]:
@@ -8342,9 +8343,11 @@ def _has_the_least_share(situation: Situation, plan: Plan) -> bool:
 
 def grows_for_free(situation: Situation, plan: Plan) -> bool:
     """Whether the model has as many layers as it would with the context that was asked for. A retry keeps its own."""
-    usual, memory, running = situation.view.sizing(situation.view.asked_options), plan.memory, situation.running
-    if not (situation.is_grown(plan) and plan.sizing and usual) or plan.way is Way.KEEP or situation.setback:
+    if plan.way is Way.KEEP or situation.setback or not (situation.is_grown(plan) and plan.sizing):
         return True
+    if not (usual := situation.view.sizing(situation.view.asked_options)):
+        return True
+    memory, running = plan.memory, situation.running
     allowed, is_read = situation.allowed_layers, situation.has_a_reading
     if plan.num_gpu is not None and is_read and memory:
         return plan.layers >= min(allowed, usual.own_fit(memory), usual.most_under(memory, situation.limit_percent))
@@ -12202,7 +12205,7 @@ def wait_for_body(response: httpx.Response, seconds: float = math.inf, most_byte
 
 
 async def pieces_of(chunks: AsyncIterable[bytes], ending: bytes) -> AsyncGenerator[bytes, None]:
-    """A stream, cut after each `ending`. The last piece is what is left over, and may be empty."""
+    """A stream, cut after each `ending`. What is left over is the last piece."""
     rest = bytearray()
     async for chunk in chunks:
         start = max(0, len(rest) - len(ending))
@@ -12212,7 +12215,8 @@ async def pieces_of(chunks: AsyncIterable[bytes], ending: bytes) -> AsyncGenerat
             del rest[: found + len(ending)]
             start = 0
         _check_size(rest, MAX_ANSWER_BYTES)
-    yield bytes(rest)
+    if rest:
+        yield bytes(rest)
 
 
 @cache
@@ -13030,7 +13034,8 @@ def step(ledger: Ledger, observation: Observation, event: Event, now: float) -> 
     outcome = _dispatch(view, event)
     judge_the_sensor(view)
     ended = (order_ended(hold, min(now, hold.until)) for owner, hold in orders.items() if owner not in ledger.holds)
-    return replace(outcome, records=(*loads, *ended, *(record for record in outcome.records if _note(view, record))))
+    records = (*loads, *ended, *(record for record in outcome.records if _note(view, record)))
+    return outcome if records == outcome.records else replace(outcome, records=records)
 
 
 def _dispatch(view: MachineView, event: Event) -> Outcome:
@@ -14830,7 +14835,8 @@ class Metrics:
                 self._queued.record(
                     record.seconds, about | {"class": "person" if record.is_a_persons else "background"}
                 )
-                self._yields.add(record.yields, about)
+                if record.yields:
+                    self._yields.add(record.yields, about)
             case Waited():
                 self._wait.record(record.seconds, about | {"for_a_load": record.for_a_load})
 
@@ -16387,12 +16393,17 @@ class Machine:
             self.last_seen = Observation(at=at)
             # A reading means nothing without knowing how much of it is the model's own.
             return Observation(at=at, model=server.catalog.last_known(model))
-        vram_bytes = 0 if reading else server.vram_bytes
-        seen = Observation(at=at, listings=listings, doubles=doubles, reading=reading, vram_bytes=vram_bytes)
-        seen = replace(seen, lag_seconds=self.sampler.lag_seconds if self.sampler else 0)
-        waiting = {turn.id: turn.lane.model[0] for turn in islice(self.queue.waiting(), MOST_HOLDS_OF_A_KIND)}
-        seen = replace(seen, has_an_old_listing=any(isinstance(rows, OldListing) for rows in answers), waiting=waiting)
-        seen = replace(seen, persons_seconds=self.queue.line.persons_seconds(time.monotonic()))
+        seen = Observation(
+            at=at,
+            listings=listings,
+            doubles=doubles,
+            has_an_old_listing=any(isinstance(rows, OldListing) for rows in answers),
+            reading=reading,
+            lag_seconds=self.sampler.lag_seconds if self.sampler else 0,
+            vram_bytes=0 if reading else server.vram_bytes,
+            waiting={turn.id: turn.lane.model[0] for turn in islice(self.queue.waiting(), MOST_HOLDS_OF_A_KIND)},
+            persons_seconds=self.queue.line.persons_seconds(time.monotonic()),
+        )
         self.last_seen = seen = await self._described(seen, server, model)
         if any(listings.values()):
             self.has_a_model.set()
@@ -16708,7 +16719,7 @@ class Conversation:
             await self._store.update(self._key, ConversationState, change)
 
     def with_lesson(self, request: Request) -> Request:
-        return replace(request, lesson=self._stored.lesson)
+        return request if request.lesson is self._stored.lesson else replace(request, lesson=self._stored.lesson)
 
     @property
     def context(self) -> int:
@@ -19872,7 +19883,6 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Any
 
 from gpu_scaler.core.errors import Failure, Symptom
 from gpu_scaler.core.queue.clients import Caller
@@ -19916,21 +19926,22 @@ class Standing:
             if await self.place.wait(self._tell) or not has_looked:
                 await look()
             self.place.put_off_for = ""
-            put_off_seconds = 0 if self._put_off_since is None else time.monotonic() - self._put_off_since
-            self._change_request(put_off_seconds=put_off_seconds)
+            self._bring_the_request_up_to_date()
             if self._turn.stage is Stage.RECALLED:
                 self.place.step_back()
             elif await self._may_be_planned():
-                break
+                return
+
+    def _bring_the_request_up_to_date(self) -> None:
         request, turn = self._executor.request, self._turn
         # A title that its chat has overtaken must not cost that a reload.
         is_overtaken = turn.lane.ended_at > turn.waits_since or any(t.priority < turn.priority for t in turn.lane.turns)
-        role = Role.TRAILING_TASK if request.role is Role.LEADING_TASK and is_overtaken else request.role
-        self._change_request(role=role, is_a_batch=turn.priority is Priority.BATCH)
-
-    def _change_request(self, **fields: Any) -> None:
-        if any(getattr(self._executor.request, name) != value for name, value in fields.items()):
-            self._executor.request = replace(self._executor.request, **fields)
+        self._executor.request = replace(
+            request,
+            role=Role.TRAILING_TASK if request.role is Role.LEADING_TASK and is_overtaken else request.role,
+            is_a_batch=turn.priority is Priority.BATCH,
+            put_off_seconds=0 if self._put_off_since is None else time.monotonic() - self._put_off_since,
+        )
 
     async def _may_be_planned(self) -> bool:
         executor, rivals = self._executor, set[Model]()
@@ -20214,15 +20225,15 @@ class Job:
                 return beginning
         return ""
 
-    def _unless_gone(self) -> AbstractAsyncContextManager[None]:
-        """Ollama itself is waited for as Open WebUI does."""
-        return unless_gone(self.placer.has_gone) if self.placer.may_go else nullcontext()
+    def while_it_answers(self) -> AbstractAsyncContextManager[None]:
+        """To be put around any wait for the server's answer. Raises UpstreamError if that is to be given up.
 
-    @asynccontextmanager
-    async def while_it_answers(self) -> AsyncIterator[None]:
-        """To be put around any wait for the server's answer. Raises UpstreamError if that is to be given up."""
-        async with self._standing.place.unless_recalled() if self._standing else nullcontext(), self._unless_gone():
-            yield
+        A `serve` has its own line, and is watched. Ollama itself is waited for as Open WebUI does.
+        """
+        return unless_gone(self.placer.has_gone) if self.placer.may_go else self._unless_recalled()
+
+    def _unless_recalled(self) -> AbstractAsyncContextManager[None]:
+        return self._standing.place.unless_recalled() if self._standing else nullcontext()
 
     @property
     def may_have_to_yield(self) -> bool:
@@ -20823,8 +20834,8 @@ SOURCES["gpu_scaler.service.routed_job"] = r'''
 """A job for a model that several servers have. It starts on the best of them, and moves if that fails."""
 
 import time
-from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -20878,6 +20889,11 @@ class RoutedJob(Job):
         await self._router.settle_on(key)
         if left not in ("", key) and self._origin.role in (Role.CHAT, Role.LEADING_TASK):
             await self._executor.play(Arrived(self._executor.request, left, reason))
+
+    @asynccontextmanager
+    async def while_it_answers(self) -> AsyncIterator[None]:
+        async with self._unless_recalled(), self._unless_gone():
+            yield
 
     def _unless_gone(self) -> AbstractAsyncContextManager[None]:
         return unless_gone(self._is_to_be_left)
@@ -25959,5 +25975,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+b02fcdd")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+953aec7")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

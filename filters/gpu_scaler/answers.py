@@ -51,7 +51,7 @@ def wait_for_body(response: httpx.Response, seconds: float = math.inf, most_byte
 
 
 async def pieces_of(chunks: AsyncIterable[bytes], ending: bytes) -> AsyncGenerator[bytes, None]:
-    """A stream, cut after each `ending`. The last piece is what is left over, and may be empty."""
+    """A stream, cut after each `ending`. What is left over is the last piece."""
     rest = bytearray()
     async for chunk in chunks:
         start = max(0, len(rest) - len(ending))
@@ -61,7 +61,8 @@ async def pieces_of(chunks: AsyncIterable[bytes], ending: bytes) -> AsyncGenerat
             del rest[: found + len(ending)]
             start = 0
         _check_size(rest, MAX_ANSWER_BYTES)
-    yield bytes(rest)
+    if rest:
+        yield bytes(rest)
 
 
 @cache

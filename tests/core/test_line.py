@@ -268,3 +268,14 @@ def test_a_client_whose_requests_all_fail_unheard_is_not_overdue_for_ever():
     first.started_at = now
     line.leave(first, now + 1, None)
     assert not second.is_overdue(now + 1)
+
+
+def test_a_request_behind_another_models_load_rests_until_that_ends():
+    world = Simulation()
+    world.ask("ann", A, 10)
+    world.tick()
+    voice, admissions = world.ask("voice", SMALL, 1), set()
+    while not voice.began_at:
+        world.tick()
+        admissions.add(voice.turn.admitted_at)
+    assert len(admissions) <= 3 and voice.turn.admitted_at == world.loaded[A]

@@ -201,6 +201,23 @@ def test_an_arc_is_read_only_where_the_kernel_tells_its_use(machine, monkeypatch
     assert readings == [[Card("card1", "1", "Intel Arc A770", 16 * GIB, 15 * GIB)], [], []]
 
 
+def test_a_maker_with_no_card_is_searched_for_one_only_now_and_then_unless_there_is_no_other(monkeypatch):
+    nvidia, amd, now = [Card("GPU-a", "0", "RTX", 8 * GIB, GIB)], [], [100]
+    monkeypatch.setattr(NvidiaSensor, "read", lambda _: list(nvidia))
+    monkeypatch.setattr(AmdSensor, "read", lambda _: list(amd))
+    monkeypatch.setattr("gpu_scaler.sensors.local.time", SimpleNamespace(monotonic=lambda: now[0]))
+    assert len((sensor := LocalSensor()).read()) == 1
+    amd.append(Card("card0", "0", "Radeon", 16 * GIB, GIB))
+    assert len(sensor.read()) == 1
+    now[0] += 10
+    assert len(sensor.read()) == 2
+    card = amd.pop()
+    nvidia.clear()
+    assert sensor.read() == []
+    amd.append(card)
+    assert sensor.read() == [card]
+
+
 def test_cards_of_two_makers_are_both_read_and_a_broken_driver_hides_neither(monkeypatch):
     def broken(_):
         raise SensorError("NVML does not start")

@@ -15,7 +15,7 @@ _LONGEST_LABEL = 40
 
 
 def client_name(request: web.BaseRequest) -> str:
-    return name_for(request.remote, *(request.headers.get(name) for name in _SIGNS))
+    return name_for(request.remote, *map(request.headers.get, _SIGNS))
 
 
 def _label_of(request: web.BaseRequest) -> str:

@@ -106,8 +106,8 @@ def _unpacked(body: bytes) -> bytes:
 async def _read_past(request: web.BaseRequest, most_bytes: int, start: bytes = b"") -> bytes:
     """The whole body, or as much of it as is over `most_bytes`."""
     pieces, size_bytes = [start], len(start)
-    while size_bytes <= most_bytes and (piece := await _next_piece(request)):
-        pieces.append(piece)
+    while size_bytes <= most_bytes and not request.content.at_eof():
+        pieces.append(piece := await _next_piece(request))
         size_bytes += len(piece)
     return b"".join(pieces)
 

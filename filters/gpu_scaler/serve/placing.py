@@ -28,6 +28,7 @@ from gpu_scaler.core.errors import (
 )
 from gpu_scaler.core.memory.context import rough_tokens
 from gpu_scaler.core.memory.model import reloading_options
+from gpu_scaler.core.queue.clients import Caller
 from gpu_scaler.core.settings.priorities import PRIORITY_HEADER
 from gpu_scaler.core.state.observation import Role
 from gpu_scaler.faults import failing_open
@@ -121,13 +122,13 @@ class PlacedCall:
         headers.update({**of_the_stream, **(self.job.headers if self.job else {})})
         return headers
 
-    @property
-    def _origin(self) -> Origin:
+    def _origin(self, caller: Caller) -> Origin:
         """A client that names no conversation has one for all that it sends."""
         asker, request, route = self._asker, self._request, self._route
         return Origin(
             conversation=asker.conversation or f"{request.remote} {request.headers.get('User-Agent')}",
             is_chat=asker.is_chat,
+            caller=caller,
             role=Role.EMBEDDING if route.embeds else Role.__members__.get(asker.role, Role.CHAT),
             borrowed=asker.borrowed and reloading_options(asker.borrowed),
             takes_options=route.takes_options,
@@ -248,7 +249,7 @@ class PlacedCall:
 
         async def make_job() -> Job:
             server = station.server(self._upstream.headers_of(self._request).get("Authorization"))
-            origin = replace(self._origin, caller=caller)
+            origin = self._origin(caller)
             origin = await self._compatible.prepared(origin) if self._compatible else origin
             asked = self._compatible.payload if self._compatible else payload
             return station.runtime.job(station.valves, server, asked, origin)

@@ -166,15 +166,15 @@ class Job:
                 return beginning
         return ""
 
-    def _unless_gone(self) -> AbstractAsyncContextManager[None]:
-        """Ollama itself is waited for as Open WebUI does."""
-        return unless_gone(self.placer.has_gone) if self.placer.may_go else nullcontext()
+    def while_it_answers(self) -> AbstractAsyncContextManager[None]:
+        """To be put around any wait for the server's answer. Raises UpstreamError if that is to be given up.
 
-    @asynccontextmanager
-    async def while_it_answers(self) -> AsyncIterator[None]:
-        """To be put around any wait for the server's answer. Raises UpstreamError if that is to be given up."""
-        async with self._standing.place.unless_recalled() if self._standing else nullcontext(), self._unless_gone():
-            yield
+        A `serve` has its own line, and is watched. Ollama itself is waited for as Open WebUI does.
+        """
+        return unless_gone(self.placer.has_gone) if self.placer.may_go else self._unless_recalled()
+
+    def _unless_recalled(self) -> AbstractAsyncContextManager[None]:
+        return self._standing.place.unless_recalled() if self._standing else nullcontext()
 
     @property
     def may_have_to_yield(self) -> bool:

@@ -89,7 +89,8 @@ class Metrics:
                 self._queued.record(
                     record.seconds, about | {"class": "person" if record.is_a_persons else "background"}
                 )
-                self._yields.add(record.yields, about)
+                if record.yields:
+                    self._yields.add(record.yields, about)
             case Waited():
                 self._wait.record(record.seconds, about | {"for_a_load": record.for_a_load})
 

@@ -212,12 +212,17 @@ class Machine:
             self.last_seen = Observation(at=at)
             # A reading means nothing without knowing how much of it is the model's own.
             return Observation(at=at, model=server.catalog.last_known(model))
-        vram_bytes = 0 if reading else server.vram_bytes
-        seen = Observation(at=at, listings=listings, doubles=doubles, reading=reading, vram_bytes=vram_bytes)
-        seen = replace(seen, lag_seconds=self.sampler.lag_seconds if self.sampler else 0)
-        waiting = {turn.id: turn.lane.model[0] for turn in islice(self.queue.waiting(), MOST_HOLDS_OF_A_KIND)}
-        seen = replace(seen, has_an_old_listing=any(isinstance(rows, OldListing) for rows in answers), waiting=waiting)
-        seen = replace(seen, persons_seconds=self.queue.line.persons_seconds(time.monotonic()))
+        seen = Observation(
+            at=at,
+            listings=listings,
+            doubles=doubles,
+            has_an_old_listing=any(isinstance(rows, OldListing) for rows in answers),
+            reading=reading,
+            lag_seconds=self.sampler.lag_seconds if self.sampler else 0,
+            vram_bytes=0 if reading else server.vram_bytes,
+            waiting={turn.id: turn.lane.model[0] for turn in islice(self.queue.waiting(), MOST_HOLDS_OF_A_KIND)},
+            persons_seconds=self.queue.line.persons_seconds(time.monotonic()),
+        )
         self.last_seen = seen = await self._described(seen, server, model)
         if any(listings.values()):
             self.has_a_model.set()

@@ -43,7 +43,7 @@ class Conversation:
             await self._store.update(self._key, ConversationState, change)
 
     def with_lesson(self, request: Request) -> Request:
-        return replace(request, lesson=self._stored.lesson)
+        return request if request.lesson is self._stored.lesson else replace(request, lesson=self._stored.lesson)
 
     @property
     def context(self) -> int:

@@ -1,8 +1,8 @@
 """A job for a model that several servers have. It starts on the best of them, and moves if that fails."""
 
 import time
-from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -56,6 +56,11 @@ class RoutedJob(Job):
         await self._router.settle_on(key)
         if left not in ("", key) and self._origin.role in (Role.CHAT, Role.LEADING_TASK):
             await self._executor.play(Arrived(self._executor.request, left, reason))
+
+    @asynccontextmanager
+    async def while_it_answers(self) -> AsyncIterator[None]:
+        async with self._unless_recalled(), self._unless_gone():
+            yield
 
     def _unless_gone(self) -> AbstractAsyncContextManager[None]:
         return unless_gone(self._is_to_be_left)

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Any
 
 from gpu_scaler.core.errors import Failure, Symptom
 from gpu_scaler.core.queue.clients import Caller
@@ -48,21 +47,22 @@ class Standing:
             if await self.place.wait(self._tell) or not has_looked:
                 await look()
             self.place.put_off_for = ""
-            put_off_seconds = 0 if self._put_off_since is None else time.monotonic() - self._put_off_since
-            self._change_request(put_off_seconds=put_off_seconds)
+            self._bring_the_request_up_to_date()
             if self._turn.stage is Stage.RECALLED:
                 self.place.step_back()
             elif await self._may_be_planned():
-                break
+                return
+
+    def _bring_the_request_up_to_date(self) -> None:
         request, turn = self._executor.request, self._turn
         # A title that its chat has overtaken must not cost that a reload.
         is_overtaken = turn.lane.ended_at > turn.waits_since or any(t.priority < turn.priority for t in turn.lane.turns)
-        role = Role.TRAILING_TASK if request.role is Role.LEADING_TASK and is_overtaken else request.role
-        self._change_request(role=role, is_a_batch=turn.priority is Priority.BATCH)
-
-    def _change_request(self, **fields: Any) -> None:
-        if any(getattr(self._executor.request, name) != value for name, value in fields.items()):
-            self._executor.request = replace(self._executor.request, **fields)
+        self._executor.request = replace(
+            request,
+            role=Role.TRAILING_TASK if request.role is Role.LEADING_TASK and is_overtaken else request.role,
+            is_a_batch=turn.priority is Priority.BATCH,
+            put_off_seconds=0 if self._put_off_since is None else time.monotonic() - self._put_off_since,
+        )
 
     async def _may_be_planned(self) -> bool:
         executor, rivals = self._executor, set[Model]()

@@ -170,7 +170,7 @@ def _option_value(value: object) -> int | bool | None:
 
 
 def runner_options(options: Mapping[str, Any]) -> RunnerOptions:
-    typed = {name: _option_value(options.get(name)) for name in RUNNER_OPTIONS}
+    typed = {name: _option_value(options[name]) for name in RUNNER_OPTIONS if name in options}
     return {name: value for name, value in typed.items() if value is not None}
 
 

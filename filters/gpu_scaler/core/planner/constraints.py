@@ -59,9 +59,11 @@ def _has_the_least_share(situation: Situation, plan: Plan) -> bool:
 
 def grows_for_free(situation: Situation, plan: Plan) -> bool:
     """Whether the model has as many layers as it would with the context that was asked for. A retry keeps its own."""
-    usual, memory, running = situation.view.sizing(situation.view.asked_options), plan.memory, situation.running
-    if not (situation.is_grown(plan) and plan.sizing and usual) or plan.way is Way.KEEP or situation.setback:
+    if plan.way is Way.KEEP or situation.setback or not (situation.is_grown(plan) and plan.sizing):
         return True
+    if not (usual := situation.view.sizing(situation.view.asked_options)):
+        return True
+    memory, running = plan.memory, situation.running
     allowed, is_read = situation.allowed_layers, situation.has_a_reading
     if plan.num_gpu is not None and is_read and memory:
         return plan.layers >= min(allowed, usual.own_fit(memory), usual.most_under(memory, situation.limit_percent))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field, ValidationInfo, field_validator
@@ -303,7 +304,7 @@ class AdminValves(LenientValves):
 
     @property
     def typed(self) -> TypedValves:
-        return _typed(*(getattr(self, name) for name in _PARSERS))
+        return _typed(*attrgetter(*_PARSERS)(self))
 
     @property
     def pins(self) -> list[str]:

@@ -76,7 +76,8 @@ def step(ledger: Ledger, observation: Observation, event: Event, now: float) -> 
     outcome = _dispatch(view, event)
     judge_the_sensor(view)
     ended = (order_ended(hold, min(now, hold.until)) for owner, hold in orders.items() if owner not in ledger.holds)
-    return replace(outcome, records=(*loads, *ended, *(record for record in outcome.records if _note(view, record))))
+    records = (*loads, *ended, *(record for record in outcome.records if _note(view, record)))
+    return outcome if records == outcome.records else replace(outcome, records=records)
 
 
 def _dispatch(view: MachineView, event: Event) -> Outcome:
