@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.3.0+953aec7
+version: 0.3.0+6d1ecd9
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -6848,7 +6848,7 @@ import math
 import random
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
@@ -7042,7 +7042,7 @@ class Store:
             self._backoff = Backoff()
 
     async def read(self, key: str, kind: type[DocumentT]) -> DocumentT:
-        return await self.update(key, kind, lambda document: document)
+        return await self._through_a_backend(key, partial(self._read, key=key, kind=kind))
 
     async def scan(self, keys: Sequence[str], kind: type[DocumentT], take: Callable[[DocumentT], None]) -> bool:
         """For many large documents, which `take` gets one by one in a thread. Returns whether all could be read."""
@@ -7071,11 +7071,14 @@ class Store:
 
     async def update(self, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]) -> ResultT:
         """`change` edits the document in place. It runs again if another worker wrote first."""
+        return await self._through_a_backend(key, partial(self._update, key=key, kind=kind, change=change))
+
+    async def _through_a_backend(self, key: str, work: Callable[[Backend], Awaitable[ResultT]]) -> ResultT:
         async with self._locks.setdefault(key, asyncio.Lock()):
             if not self.is_out:
                 unusable = f"the state in {self.backend.name} is unusable, so memory is used"
                 try:
-                    result = await self._update(self.backend, key, kind, change)
+                    result = await work(self.backend)
                 except _UnreadableError as error:
                     # It may be in the format of a later release, so it stays as it is.
                     subject = f"some of the state in {self.backend.name} is unusable, so memory is used for that"
@@ -7087,15 +7090,19 @@ class Store:
                     self.try_again()
                     note_mended(unusable)
                     return result
-            return await self._update(self._copy, key, kind, change)
+            return await work(self._copy)
+
+    async def _read(self, backend: Backend, key: str, kind: type[DocumentT]) -> DocumentT:
+        text, document = await _stored(backend, key, kind)
+        if text:
+            self._copy.keep(key, text)
+        return document
 
     async def _update(
         self, backend: Backend, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]
     ) -> ResultT:
         for conflicts in range(_MAX_CONFLICTS):
-            async with _backend_call():
-                old = await backend.get(key)
-                document = kind.model_validate_json(old or "{}")
+            old, document = await _stored(backend, key, kind)
             before = old or document.model_dump_json()
             result = change(document)
             new = document.model_dump_json()
@@ -7105,6 +7112,11 @@ class Store:
                 return result
             await asyncio.sleep(random.uniform(0, 0.002 * conflicts))
         raise _BackendError from TimeoutError("other workers kept writing first")
+
+
+async def _stored(backend: Backend, key: str, kind: type[DocumentT]) -> tuple[str, DocumentT]:
+    async with _backend_call():
+        return (text := await backend.get(key)), kind.model_validate_json(text or "{}")
 
 
 async def _has_swapped(backend: Backend, key: str, old: str, new: str) -> bool:
@@ -20053,7 +20065,8 @@ class Standing:
         # It refers to the job, whose body would otherwise stay until the next collection of garbage.
         turn.resumption = lambda: Resumption.IS_LOST
         record = Queued(max(0, seconds), turn.priority is Priority.PERSON, turn.yields)
-        self._executor.server.journal.note(self._executor.request.model, record)
+        # The reply's last line is still to be sent.
+        asyncio.get_running_loop().call_soon(self._executor.server.journal.note, self._executor.request.model, record)
 '''
 
 SOURCES["gpu_scaler.service.job"] = r'''
@@ -25975,5 +25988,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+953aec7")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+6d1ecd9")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

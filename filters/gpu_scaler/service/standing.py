@@ -174,4 +174,5 @@ class Standing:
         # It refers to the job, whose body would otherwise stay until the next collection of garbage.
         turn.resumption = lambda: Resumption.IS_LOST
         record = Queued(max(0, seconds), turn.priority is Priority.PERSON, turn.yields)
-        self._executor.server.journal.note(self._executor.request.model, record)
+        # The reply's last line is still to be sent.
+        asyncio.get_running_loop().call_soon(self._executor.server.journal.note, self._executor.request.model, record)
