@@ -181,3 +181,24 @@ def test_a_stop_still_serves_a_request_that_waits_for_an_image(scripted, pool, t
         wait_for(lambda: serve.report(0)["servers"][0]["waiting"])
         serve.terminate()
         assert text_of(asked.result()) == counted(1, 9) and generator.drawn
+
+
+def test_under_a_release_a_batch_goes_on_on_the_cpu_and_still_lets_a_person_go_first(serve, scripted, pool):
+    batch = [pool.submit(ask, serve, 1000, 1100, BACKGROUND) for _ in range(4)]
+    wait_for(lambda: scripted.loaded)
+    assert serve.run("release").returncode == 0
+    assert text_of(ask(serve, 1, 9)) == counted(1, 9) and not all(each.done() for each in batch)
+    assert [text_of(each.result()) for each in batch] == [counted(1000, 1100)] * 4
+    assert scripted.loads == [-1, 0]
+
+
+@pytest.mark.parametrize("how", [{}, {"path": "/v1/messages", "max_tokens": 5000, "stream": True}])
+def test_a_batchs_reply_that_falls_silent_during_a_game_goes_on_when_that_ends(scripted, pool, tmp_path, how):
+    scripted.faults = [Fault(tokens=300, silent=True)]
+    with Serve(tmp_path / "home", scripted.url, scripted.card, unload_idle_models="false") as serve:
+        batch = pool.submit(ask, serve, 1000, 1200, BACKGROUND, **how)
+        wait_for(lambda: scripted.loaded)
+        with playing(serve.folder / STEAM / "Fox Hunt/fox", scripted.card):
+            wait_for(lambda: serve.report(0)["servers"][0]["waiting"])
+            assert len(scripted.chats) == 1
+        assert text_of(batch.result()) == counted(1000, 1200)

@@ -13,7 +13,7 @@ from rig.card import MIB
 from rig.ollama import SMOL
 from rig.page import Page, text_of
 from rig.process import wait_for
-from rig.scripted import MODEL, NO_RAM, OUT_OF_MEMORY, Fault, counted
+from rig.scripted import MODEL, NO_RAM, OUT_OF_MEMORY, Fault, ScriptedOllama, counted
 from rig.shapes import Shape
 
 ASK, ANSWER = "count 1000 1020", counted(1000, 1020)
@@ -202,6 +202,19 @@ def test_a_chat_goes_before_a_busy_api_user_who_cannot_raise_their_own_priority(
         assert first.wait().text == counted(1, 40) and sum(each.done() for each in batch) <= 3
         assert any("waits for the replies before it" in line for reply in others for line in reply.wait().statuses)
         assert [each.result().json()["message"]["content"] for each in batch] == [ANSWER] * 8
+
+
+def test_with_two_servers_a_busy_api_user_gets_both_and_a_chat_still_goes_first(scripted, webui, page):
+    with ScriptedOllama() as second, ThreadPoolExecutor(12) as pool:
+        webui.set_valves(gpu_sources=f"{second.url} = none")
+        webui.connect(scripted.url, second.url)
+        for server in (scripted, second):
+            server.slots, server.token_seconds = asyncio.Semaphore(1), 0.02
+        body = {"model": MODEL, "messages": MESSAGES, "stream": False, "options": {"num_predict": 100}}
+        batch = [pool.submit(webui.http.post, "/ollama/api/chat", json=body) for _ in range(12)]
+        wait_for(lambda: scripted.chats and second.chats)
+        assert page.chat(MODEL).ask("count 1 9").text == counted(1, 9) and sum(each.done() for each in batch) <= 6
+        assert [each.result().json()["message"]["content"] for each in batch] == [ANSWER] * 12
 
 
 @contextmanager

@@ -152,6 +152,17 @@ async def test_a_batch_gives_a_game_its_memory_and_waits_for_its_end_while_a_per
     assert "slow for waiting in line" in serve.run("status").stdout
 
 
+@pytest.mark.slow
+async def test_under_run_a_game_starts_only_once_several_models_have_left_one_after_another(start):
+    ollama, serve = start(MEDIUM, SMALL, "llama-3b")
+    async with Crowd(serve.url) as crowd:
+        assert all_whole([await crowd.ask("person", model, 1) for model in (SMALL, "llama-3b", MEDIUM)])
+    runners = ollama.card.holders()
+    assert len(runners) == 3
+    are_gone = " && ".join(f"test ! -e /proc/{pid}" for pid in runners)
+    assert serve.run("run", "--", "sh", "-c", are_gone).returncode == 0
+
+
 async def test_a_load_goes_on_for_a_client_that_gives_up_sooner_and_asks_again(start):
     ollama, serve = start(LARGE, pace=1)
     async with Crowd(serve.url) as crowd:
