@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -327,6 +328,8 @@ def test_chats_go_to_the_machine_with_room_and_move_when_one_dies(deferring, web
     )
     behind_first.card.set(other=0)
     assert second.run("release").returncode == 0
+    # A server that a chat is not on is known from the watcher's last round.
+    time.sleep(3)
     assert chat.ask("count 1 3").whole and (behind_first.loads, behind_second.loads) == ([-1], [-1])
     assert page.chat(MODEL).ask("gpu-scaler resume").text == "GPU Scaler: Models may use the GPU again."
     behind_first.token_seconds = 0.03

@@ -181,6 +181,7 @@ async def _serve(settings: ServeSettings, source: SettingsSource) -> None:
         await station.start()
         station.runtime.games = watch = GameWatch(station)
         tasks.append(asyncio.create_task(watch.run()))
+        await watch.first_scan()
         url = f"http://127.0.0.1:{settings.port}"
         with failing_open("cannot leave its address, so the commands may not find it", remedy=_MEND_THE_FOLDER):
             leave_address(settings.port)

@@ -8,7 +8,6 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 
 from gpu_scaler.addresses import is_this_machine
@@ -29,7 +28,7 @@ from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Machine
 from vram_estimator.units import GIB, format_size
 
-_MEASURE_SECONDS, _CLAIM_SECONDS, _LAUNCH_SECONDS = 1, LEASE_SECONDS / 3, 60
+_MEASURE_SECONDS, _CLAIM_SECONDS, _LAUNCH_SECONDS, _FIRST_SCAN_SECONDS = 1, LEASE_SECONDS / 3, 60, 2
 _GAMES_KEY, _NOTABLE_BYTES = "games", GIB
 # With no reading, a program's RAM is all that there is to go by. A game that draws a world holds at least this much.
 _DRAWING_RAM_BYTES = GIB
@@ -85,6 +84,12 @@ class GameWatch:
         self._programs: dict[str, frozenset[str]] = {}
         self._were_running: frozenset[str] = frozenset()
         self._has_news, self._has_read_a_card = asyncio.Event(), False
+        self._has_scanned = asyncio.Event()
+
+    async def first_scan(self) -> None:
+        """A game that starts before it is taken to have its memory already."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._has_scanned.wait(), _FIRST_SCAN_SECONDS)
 
     @property
     def names_by_process(self) -> dict[int, str]:
@@ -97,12 +102,15 @@ class GameWatch:
         processes = Processes(self._libraries())
         tasks = [asyncio.create_task(work) for work in (self._keep_following(), self._keep_up_with_changes(processes))]
         try:
-            for scans in count():
+            while True:
                 found = await asyncio.to_thread(processes.next_games)
                 server = self._station.server()
                 is_beside_the_card = server.machine.source.sensor == LOCAL or is_this_machine(server.key)
                 self._found = found if is_beside_the_card else {}
-                self._were_running = self._were_running.intersection(found) if scans else frozenset(found)
+                self._were_running = (
+                    self._were_running.intersection(found) if self._has_scanned.is_set() else frozenset(found)
+                )
+                self._has_scanned.set()
                 self._has_news.set()
         finally:
             processes.stop()
