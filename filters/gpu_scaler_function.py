@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.3.0+6d1ecd9
+version: 0.3.0+fd7a187
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -15545,11 +15545,12 @@ class Line:
             is_stuck = lane.model not in listed and (takes_no_chance or is_late)
             return [each for each in self.others_with_work(turn, now) if is_stuck and each.model[0] == lane.model[0]]
         rivals = self._rivals_of(lane, now) if turn.stage is Stage.WAITING else []
-        is_swapping = any(each.is_loading for rival in rivals for each in rival.turns)
+        arriving = (each for rival in rivals if rival.model not in listed for each in rival.turns)
+        is_being_pushed_out = lane.model in listed and any(each.is_loading for each in arriving)
         # The planner may find that a person had better make do than wait.
         is_still_to_be_weighed = turn.priority is Priority.PERSON and not turn.admitted_at
         is_believed = now - lane.rivals_at < _RIVALRY_SECONDS and not is_still_to_be_weighed
-        return rivals if is_swapping or is_believed else []
+        return rivals if is_being_pushed_out or is_believed else []
 
     def _is_swap_due(self, turn: Turn, rivals: list[Lane], now: float) -> bool:
         lane, priorities = turn.lane, (rival.best_priority(now) for rival in rivals)
@@ -25988,5 +25989,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+6d1ecd9")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+fd7a187")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -279,3 +279,18 @@ def test_a_request_behind_another_models_load_rests_until_that_ends():
         world.tick()
         admissions.add(voice.turn.admitted_at)
     assert len(admissions) <= 3 and voice.turn.admitted_at == world.loaded[A]
+
+
+def test_a_model_that_was_once_pushed_out_does_not_wait_while_its_old_rival_reads_a_prompt():
+    world = Simulation()
+    world.ask("voice", A, 1)
+    world.run(6)
+    world.ask("ann", B, 1)
+    world.run(60)
+    line, now = world.line, world.now
+    chat = world.ask("ann", B, 1).turn
+    assert line.decide(now, set()).admitted == [chat] and line.may_load(chat, set(), set(), False, now)
+    line.send(chat, now)
+    # It has been loaded in RAM this time, and has not said a word yet.
+    voice = world.ask("voice", A, 1).turn
+    assert line.decide(now + 10, {B}).admitted == [voice] and line.may_load(voice, set(), {B}, False, now + 10)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from rig import hollow
 from rig.card import GIB
 from rig.crowd import Crowd, paced_ollama
 from rig.marks import slow
@@ -150,6 +151,21 @@ async def test_a_batch_gives_a_game_its_memory_and_waits_for_its_end_while_a_per
         assert all_whole(await asyncio.gather(*tags))
     assert ollama.is_whole(MEDIUM) and not ollama.crashes
     assert "slow for waiting in line" in serve.run("status").stdout
+
+
+@pytest.mark.slow
+async def test_during_a_game_a_short_answer_does_not_wait_while_a_large_model_reads_on_the_cpu(start):
+    ollama, serve = start(LARGE, "llama-3b")
+    async with Crowd(serve.url) as crowd:
+        assert all_whole([await crowd.ask("voice", "llama-3b", 5), await crowd.ask("ann", LARGE, 1)])
+        with playing(serve.folder / STEAM / "Fox Hunt/fox", ollama.card) as game:
+            await crowd.until(lambda: ollama.card.held < GIB)
+            assert game.hold(8 * GIB)
+            chat = crowd.start("ann", LARGE, 1, hollow.text_of(3000))
+            await crowd.until(lambda: len(ollama.loads) == 3)
+            assert (await crowd.ask("voice", "llama-3b", 5)).is_whole and not chat.done()
+            ollama.card.set(pace=0)
+            assert (await chat).is_whole
 
 
 @pytest.mark.slow

@@ -253,11 +253,12 @@ class Line:
             is_stuck = lane.model not in listed and (takes_no_chance or is_late)
             return [each for each in self.others_with_work(turn, now) if is_stuck and each.model[0] == lane.model[0]]
         rivals = self._rivals_of(lane, now) if turn.stage is Stage.WAITING else []
-        is_swapping = any(each.is_loading for rival in rivals for each in rival.turns)
+        arriving = (each for rival in rivals if rival.model not in listed for each in rival.turns)
+        is_being_pushed_out = lane.model in listed and any(each.is_loading for each in arriving)
         # The planner may find that a person had better make do than wait.
         is_still_to_be_weighed = turn.priority is Priority.PERSON and not turn.admitted_at
         is_believed = now - lane.rivals_at < _RIVALRY_SECONDS and not is_still_to_be_weighed
-        return rivals if is_swapping or is_believed else []
+        return rivals if is_being_pushed_out or is_believed else []
 
     def _is_swap_due(self, turn: Turn, rivals: list[Lane], now: float) -> bool:
         lane, priorities = turn.lane, (rival.best_priority(now) for rival in rivals)
