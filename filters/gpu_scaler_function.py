@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.3.0+fd7a187
+version: 0.3.0+7a6adea
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -8390,7 +8390,9 @@ def _needs_no_reply_to_end(situation: Situation, plan: Plan) -> bool:
 
 def _fits_beside_the_holds(situation: Situation, plan: Plan) -> bool:
     """Another model's load moves no model that is loaded. With no reading, even a probe would take the memory."""
-    if not (situation.waiting_programs and situation.most_layers_of(plan)):
+    # Where Ollama's own fit is expected to place nothing, it still computes on the card, and may find room after all.
+    layers = max(situation.most_layers_of(plan), 1 if plan.way is Way.OWN_FIT else 0)
+    if not (situation.waiting_programs and layers):
         return True
     if not (situation.has_a_reading and plan.sizing and plan.memory):
         return False
@@ -8399,7 +8401,7 @@ def _fits_beside_the_holds(situation: Situation, plan: Plan) -> bool:
     # A fit that missed by a hair would have to be undone at once.
     doubt_bytes = plan.memory.noise_bytes if plan.way is Way.OWN_FIT and plan.layers < situation.total_layers else 0
     memory = replace(plan.memory, claimed_bytes=plan.memory.claimed_bytes + doubt_bytes)
-    return not plan.sizing.excess_bytes(plan.layers, plan.num_gpu, memory, 100)
+    return not plan.sizing.excess_bytes(layers, plan.num_gpu, memory, 100)
 
 
 def _does_what_no_count_can(situation: Situation, plan: Plan) -> bool:
@@ -25989,5 +25991,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+fd7a187")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.3.0+7a6adea")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

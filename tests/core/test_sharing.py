@@ -13,7 +13,7 @@ from gpu_scaler.core.memory.cards import Card
 from gpu_scaler.core.memory.model import Resident
 from gpu_scaler.core.memory.series import extended, is_filling_up, left_since
 from gpu_scaler.core.state.holds import holds_of
-from gpu_scaler.core.state.ledger import HoldKind, Lesson, ModelState
+from gpu_scaler.core.state.ledger import WHOLE_CARD_BYTES, HoldKind, Lesson, ModelState
 from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.steps.events import AskTenants, Defer, Requested, Watched
 from gpu_scaler.core.steps.preempt import LEAD_SECONDS, WATCH_OWNER
@@ -333,3 +333,11 @@ def test_a_raise_waits_in_line_for_the_running_reply():
     )
     world.wait(11)
     assert world.chat(put_off_seconds=11).layers == world.pricing.total_layers
+
+
+@pytest.mark.parametrize("free_mib", range(400, 2400, 400))
+def test_the_last_of_a_promised_card_is_not_left_to_ollamas_own_fit(free_mib):
+    world = World(total=12 * GIB, version="0.32.15")
+    world.claim("game", WHOLE_CARD_BYTES)
+    world.other = world.total - free_mib * MIB
+    assert world.admit().placement.num_gpu == 0

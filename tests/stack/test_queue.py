@@ -154,16 +154,19 @@ async def test_a_batch_gives_a_game_its_memory_and_waits_for_its_end_while_a_per
 
 
 @pytest.mark.slow
-async def test_during_a_game_a_short_answer_does_not_wait_while_a_large_model_reads_on_the_cpu(start):
+@pytest.mark.parametrize("game_gib", [4, 10])
+async def test_during_a_game_a_short_answer_does_not_wait_while_a_large_model_reads_on_the_cpu(start, game_gib):
+    """Beside 10 GiB, Ollama's own fit seems to place no layer. Left to it, it would swap the models and place some."""
     ollama, serve = start(LARGE, "llama-3b")
     async with Crowd(serve.url) as crowd:
         assert all_whole([await crowd.ask("voice", "llama-3b", 5), await crowd.ask("ann", LARGE, 1)])
         with playing(serve.folder / STEAM / "Fox Hunt/fox", ollama.card) as game:
             await crowd.until(lambda: ollama.card.held < GIB)
-            assert game.hold(8 * GIB)
+            assert game.hold(game_gib * GIB)
             chat = crowd.start("ann", LARGE, 1, hollow.text_of(3000))
             await crowd.until(lambda: len(ollama.loads) == 3)
             assert (await crowd.ask("voice", "llama-3b", 5)).is_whole and not chat.done()
+            assert len(ollama.loads) == 4 and not ollama.card.held
             ollama.card.set(pace=0)
             assert (await chat).is_whole
 

@@ -94,7 +94,9 @@ def _needs_no_reply_to_end(situation: Situation, plan: Plan) -> bool:
 
 def _fits_beside_the_holds(situation: Situation, plan: Plan) -> bool:
     """Another model's load moves no model that is loaded. With no reading, even a probe would take the memory."""
-    if not (situation.waiting_programs and situation.most_layers_of(plan)):
+    # Where Ollama's own fit is expected to place nothing, it still computes on the card, and may find room after all.
+    layers = max(situation.most_layers_of(plan), 1 if plan.way is Way.OWN_FIT else 0)
+    if not (situation.waiting_programs and layers):
         return True
     if not (situation.has_a_reading and plan.sizing and plan.memory):
         return False
@@ -103,7 +105,7 @@ def _fits_beside_the_holds(situation: Situation, plan: Plan) -> bool:
     # A fit that missed by a hair would have to be undone at once.
     doubt_bytes = plan.memory.noise_bytes if plan.way is Way.OWN_FIT and plan.layers < situation.total_layers else 0
     memory = replace(plan.memory, claimed_bytes=plan.memory.claimed_bytes + doubt_bytes)
-    return not plan.sizing.excess_bytes(plan.layers, plan.num_gpu, memory, 100)
+    return not plan.sizing.excess_bytes(layers, plan.num_gpu, memory, 100)
 
 
 def _does_what_no_count_can(situation: Situation, plan: Plan) -> bool:
