@@ -1,9 +1,12 @@
 """A request's whole course against the scripted Ollama, with no Open WebUI: placing, retrying and giving up."""
 
 import asyncio
+import gc
+import weakref
 
 import pytest
 
+from gpu_scaler.service.placer import Origin
 from rig.card import GIB, MIB
 from rig.scripted import LATER, MODEL, NO_RAM, OUT_OF_MEMORY, Fault, counted
 from rig.service import until
@@ -220,3 +223,19 @@ async def test_a_proxys_single_502_is_retried_and_moves_no_layer(start, version,
     ollama.faults = [Fault(text, status=502)]
     answer = await service.ask(ASK)
     assert (answer.text, answer.statuses, ollama.loads) == (ANSWER, [], [-1])
+
+
+async def test_a_job_is_let_go_although_its_status_lines_go_to_what_holds_it(start):
+    _, service = await start()
+
+    class Call:
+        async def tell(self, line):
+            pass
+
+    call = Call()
+    origin = Origin(conversation="chat", tell=call.tell)
+    call.job = service.runtime.job(service.valves, service.server, {"model": MODEL, "messages": []}, origin)
+    job = weakref.ref(call.job)
+    del call, origin
+    gc.collect()
+    assert job() is None

@@ -214,7 +214,9 @@ def test_an_unusable_store(webui, smol, damage):
     content[18] = 3
     webui.state_file.write_bytes(b"junk" * 2000 if damage == "corrupt" else content)
     try:
-        reinstall(webui)
+        # The new code may meet the store while it is still being installed.
+        webui.mark()
+        webui.admin.install(f"{SOURCE}\n# {damage}\n")
         words = "the state file was damaged" if damage == "corrupt" else "state in SQLite is unusable"
         goes_through_with_one_line(webui, smol(), words)
     finally:

@@ -268,6 +268,8 @@ class PlacedCall:
             job.end()
             if self._answer:
                 self._answer.release()
+            # The job's status lines lead back here, which would keep a large body until garbage is next collected.
+            self.job, self._body, self._payload = None, b"", {}
 
     @property
     def _streams(self) -> bool:

@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import time
 import uuid
-import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import replace
@@ -72,8 +71,6 @@ class Job:
         self, valves: AdminValves, server: Server, shared: Shared, payload: Mapping[str, Any], origin: Origin
     ) -> None:
         self._valves, self._shared, self._origin, self._asked = valves, shared, origin, Asked(payload, origin, shared)
-        # Its placer and guard refer to each other, and would keep a large body until garbage is next collected.
-        weakref.finalize(self, setattr, self._asked, "payload", {})
         body = RequestBody.model_validate(payload)
         options = {**(body.options or {}), **(origin.borrowed or {})}
         self._request = Request(
@@ -97,6 +94,10 @@ class Job:
         self._waiting_since: float | None = time.monotonic()
         self._has_been_retried = self._has_crashed = self._is_open = False
         self._arrived_at = time.time()
+
+    def __del__(self) -> None:
+        """Its placer and guard refer to each other, and would keep a large body until garbage is next collected."""
+        self._asked.payload = {}
 
     def _attach(self, server: Server, model: str, observation: Observation | None = None) -> None:
         """Starts afresh on this server, where the model has this name. `observation` saves the first look."""
