@@ -248,20 +248,15 @@ class Soak:
         asked = [{"role": "user", "content": f"count {number * 100} {number * 100 + 40}"}]
         self.request(number, False, "API", asked, number % 200, 40, False)
 
-    def _has_a_whole_model(self):
-        self._chat()
-        return self.scripted.loaded.layers == 17
-
     def image(self, pool):
-        # A squeeze may have cost it layers, which come back after the cool-down. That is 80 s at its longest.
-        wait_for(self._has_a_whole_model, 120, "the model to come back after the squeezes")
+        self._chat()
         chats = [pool.submit(self._chat) for _ in range(3)]
         if not self.webui.draws():
             self.problems.append("an image was lost")
         for chat in chats:
             chat.result()
         self._chat()
-        if self.generator.memory.held and self.scripted.loaded.layers < 17:
+        if self.generator.memory.held and self.scripted.runners[MODEL].loaded.layers < 17:
             self.problems.append("a chat gave up layers for an idle generator")
         self.generator.memory.hold(0)
         self.counts["images"] += 1
